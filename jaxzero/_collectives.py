@@ -1,0 +1,165 @@
+"""Bucketed collectives over lists of arrays, for use inside a mapped function.
+
+A bucket is a buffer of N rows. Row r holds device r's share of every leaf in it, so offsets are
+static and the same everywhere. A leaf that is alone in its bucket travels as it is.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxzero._buckets import fill_buckets
+from jaxzero._context import Axes
+from jaxzero._group import Group
+from jaxzero._share import pad, take_share, unpad
+from jaxzero._split import Split
+
+Arrays = Sequence[jax.Array]
+
+# The TPU compiler turns the reduce-scatter of a flat buffer into an all-reduce.
+_TPU_LANES = 128
+
+
+def buckets_of(group: Group, splits: Sequence[Split], kinds: Sequence[Hashable]) -> list[list[int]]:
+    """Indices of the split leaves, bucket by bucket."""
+    leaves = enumerate(zip(splits, kinds, strict=True))
+    sized = [(i, kind, split.padded_size) for i, (split, kind) in leaves if split.axis is not None]
+    return fill_buckets(sized, group.limits)
+
+
+def sum_dtype(group: Group, dtype: Any) -> Any:
+    """The dtype in which gradients of `dtype` are added up."""
+    keeps_own = dtype == jnp.float64 or jnp.issubdtype(dtype, jnp.complexfloating)
+    return dtype if keeps_own else group.context.reduce_dtype
+
+
+def at_least_float32(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32) if is_narrow(x.dtype) else x
+
+
+def is_narrow(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
+def as_bits(x: jax.Array) -> jax.Array:
+    """A narrow float's bits. XLA would widen the float on the wire, or skip its rounding."""
+    if not is_narrow(x.dtype):
+        return x
+    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{jnp.finfo(x.dtype).bits}"))
+
+
+def _from_bits(x: jax.Array, dtype: Any) -> jax.Array:
+    return lax.bitcast_convert_type(x, dtype) if is_narrow(dtype) else x
+
+
+def sum_to_shares(group: Group, arrays: Arrays, splits: Sequence[Split]) -> list[jax.Array]:
+    """Sums each device's whole `arrays` over the shard axes, leaving it with its shares.
+
+    Buckets fill in the order given. The sums are at least float32.
+    """
+    out = list(arrays)
+    if group.context.stage == 1:
+        for i, (x, split) in enumerate(zip(arrays, splits, strict=True)):
+            total = lax.psum(x.astype(sum_dtype(group, x.dtype)), group.axes)
+            out[i] = take_share(group, total, split)
+        return [at_least_float32(x) for x in out]
+
+    for bucket in buckets_of(group, splits, [x.dtype for x in arrays]):
+        if len(bucket) == 1:
+            (i,) = bucket
+            out[i] = _sum_scatter(group, pad(arrays[i], splits[i]), splits[i].axis)
+            continue
+        buffer = _pack(group, [_as_rows(arrays[i], splits[i]) for i in bucket])
+        row = _sum_scatter(group, buffer, 0).reshape(-1)
+        for i, part in zip(bucket, _cut(row, [splits[i].share_size for i in bucket]), strict=True):
+            out[i] = part.reshape(splits[i].share_shape)
+
+    whole = [i for i, split in enumerate(splits) if split.axis is None]
+    terms = [arrays[i].astype(sum_dtype(group, arrays[i].dtype)) for i in whole]
+    for i, total in zip(whole, all_reduce(group, terms, group.axes), strict=True):
+        out[i] = total
+    return [at_least_float32(x) for x in out]
+
+
+def sum_over_replicas(group: Group, shares: Arrays) -> list[jax.Array]:
+    if not group.context.replica_axes:
+        return list(shares)
+    terms = [x.astype(sum_dtype(group, x.dtype)) for x in shares]
+    return [at_least_float32(x) for x in all_reduce(group, terms, group.context.replica_axes)]
+
+
+def gather(
+    group: Group, shares: Arrays, splits: Sequence[Split], to: str = "invarying"
+) -> list[jax.Array]:
+    """The whole arrays, bit for bit, with one `all_gather` for each bucket."""
+
+    def all_gather(x: jax.Array, axis: Any) -> jax.Array:
+        return lax.all_gather(group.own(x), group.axes, axis=axis, tiled=True, to=to)
+
+    out = list(shares)
+    for bucket in buckets_of(group, splits, [x.dtype for x in shares]):
+        if len(bucket) == 1:
+            (i,) = bucket
+            parts = [unpad(all_gather(as_bits(shares[i]), splits[i].axis), splits[i])]
+        else:
+            row = _pack(group, [as_bits(shares[i]).reshape(1, -1) for i in bucket])
+            buffer = all_gather(row, 0).reshape(group.n, -1)
+            columns = _cut(buffer, [splits[i].share_size for i in bucket])
+            parts = [_from_rows(x, splits[i]) for i, x in zip(bucket, columns, strict=True)]
+        for i, part in zip(bucket, parts, strict=True):
+            out[i] = _from_bits(part, shares[i].dtype)
+    return out
+
+
+def all_reduce(
+    group: Group, arrays: Arrays, axes: Axes, reduce: Callable[..., Any] = lax.psum
+) -> list[jax.Array]:
+    """Applies `reduce` over `axes` to every array, a bucket at a time."""
+    out = list(arrays)
+    sized = [(i, x.dtype, x.size) for i, x in enumerate(arrays)]
+    for bucket in fill_buckets(sized, group.limits):
+        if len(bucket) == 1:
+            out[bucket[0]] = reduce(arrays[bucket[0]], axes)
+            continue
+        total = reduce(jnp.concatenate([arrays[i].reshape(-1) for i in bucket]), axes)
+        for i, part in zip(bucket, _cut(total, [arrays[i].size for i in bucket]), strict=True):
+            out[i] = part.reshape(arrays[i].shape)
+    return out
+
+
+def _sum_scatter(group: Group, x: jax.Array, axis: Any) -> jax.Array:
+    dtype = sum_dtype(group, x.dtype)
+    if group.context.transport == "psum_scatter":
+        return lax.psum_scatter(x.astype(dtype), group.axes, scatter_dimension=axis, tiled=True)
+    parts = as_bits(x).reshape(*x.shape[:axis], group.n, -1, *x.shape[axis + 1 :])
+    parts = lax.all_to_all(parts, group.axes, axis, axis, tiled=True)
+    return _from_bits(parts, x.dtype).astype(dtype).sum(axis)
+
+
+def _as_rows(x: jax.Array, split: Split) -> jax.Array:
+    before = math.prod(split.shape[: split.axis])
+    return pad(x, split).reshape(before, split.n, -1).swapaxes(0, 1).reshape(split.n, -1)
+
+
+def _from_rows(rows: jax.Array, split: Split) -> jax.Array:
+    before = math.prod(split.shape[: split.axis])
+    whole = rows.reshape(split.n, before, -1).swapaxes(0, 1).reshape(split.padded_shape)
+    return unpad(whole, split)
+
+
+def _pack(group: Group, columns: Arrays) -> jax.Array:
+    buffer = jnp.concatenate(columns, axis=1)
+    if group.platform != "tpu":
+        return buffer
+    buffer = jnp.pad(buffer, [(0, 0), (0, -buffer.shape[1] % _TPU_LANES)])
+    return buffer.reshape(len(buffer), -1, _TPU_LANES)
+
+
+def _cut(buffer: jax.Array, widths: Sequence[int]) -> list[jax.Array]:
+    edges = itertools.pairwise(itertools.accumulate(widths, initial=0))
+    return [lax.slice_in_dim(buffer, start, stop, axis=-1) for start, stop in edges]

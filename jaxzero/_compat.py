@@ -1,0 +1,54 @@
+"""The parts of JAX that differ between releases, or are likely to."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn
+from jax.sharding import AbstractMesh, Mesh
+
+
+def varying_axes(x: Any) -> frozenset[str]:
+    """The axes over which `shard_map` has typed `x` as varying. Empty when checking is off."""
+    kind = getattr(jax.typeof(x), "manual_axis_type", None)
+    return frozenset() if kind is None else kind.varying
+
+
+def vary(x: Any, axes: Iterable[str]) -> Any:
+    """Types `x` as varying over `axes`, where it is not already."""
+    missing = frozenset(axes) - varying_axes(x)
+    return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
+def ambient_mesh() -> Mesh | AbstractMesh:
+    """The mesh of `jax.set_mesh`, or of the enclosing mapped function. It may be empty."""
+    abstract = jax.sharding.get_abstract_mesh()
+    try:
+        concrete = jax.sharding.get_mesh()
+    except ValueError:  # Devices are hidden while tracing.
+        return abstract
+    return concrete if not concrete.empty and concrete.abstract_mesh == abstract else abstract
+
+
+def platform_of(mesh: Mesh | AbstractMesh) -> str:
+    """ "cpu", "gpu" or "tpu". A mesh that names no device stands for the default backend."""
+    device = mesh.abstract_mesh.abstract_device
+    platform = jax.default_backend() if device is None else device.platform
+    return platform if platform in ("cpu", "tpu") else "gpu"
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr and its constants. `ClosedJaxpr` and `Jaxpr` are one class from JAX 0.11 on."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def scan_operands(eqn: JaxprEqn) -> tuple[int, int]:
+    """A scan's numbers of constants and carries, told by rank as its parameters keep changing."""
+    body, _ = open_jaxpr(eqn.params["jaxpr"])
+
+    def unsliced(outer: Any, inner: Any) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    carries = unsliced(eqn.outvars, body.outvars)
+    return unsliced(eqn.invars, body.invars) - carries, carries

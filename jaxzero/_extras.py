@@ -1,0 +1,79 @@
+"""Extra arguments on their way to the wrapped optimizer."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax.tree_util import keystr
+
+from jaxzero._collectives import all_reduce, at_least_float32
+from jaxzero._compat import vary, varying_axes
+from jaxzero._group import Group
+from jaxzero._params import is_array, is_trainable
+from jaxzero._share import is_share
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """A leaf that reaches the optimizer as the Python value that it is."""
+
+    key: Any
+    value: Any = dataclasses.field(compare=False)
+
+
+def as_tree_of_arrays(extra: dict[str, Any], mapped: bool) -> dict[str, Any]:
+    """`extra` in a form that `jit` takes. `as_given` undoes it."""
+
+    def wrap(path: Any, x: Any) -> Any:
+        if is_array(x) or isinstance(x, float):
+            return x
+        if isinstance(x, int | str):
+            return _Static((type(x), x), x)
+        # A function may read something that changes between calls, so it equals no other.
+        return _Static(object(), _refusal(path) if mapped and callable(x) else x)
+
+    return jax.tree.map_with_path(wrap, extra)
+
+
+def as_given(extra: dict[str, Any]) -> dict[str, Any]:
+    def is_static(x: Any) -> bool:
+        return isinstance(x, _Static)
+
+    return jax.tree.map(lambda x: x.value if is_static(x) else x, extra, is_leaf=is_static)
+
+
+def _name(path: Any) -> str:
+    return f"{path[0].key}{keystr(path[1:])}"
+
+
+def _refusal(path: Any) -> Any:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise ValueError(
+            f"The optimizer calls {_name(path)}, which inside pmap or shard_map sees only one "
+            "device's data, so each device would take another step. Call this optimizer under "
+            "plain jit, where the function sees the whole batch."
+        )
+
+    return refuse
+
+
+def agreed(group: Group, extra: dict[str, Any], read: list[bool]) -> list[Any]:
+    """The leaves of `extra`, with the floats that may differ between devices averaged."""
+    pairs = jax.tree.leaves_with_path(extra, is_leaf=is_share)
+    leaves, axes, checked = [x for _, x in pairs], group.context.data_axes, group.is_checked()
+    local = []
+    for i, (path, x) in enumerate(pairs):
+        if is_share(x) or not read[i] or (checked and not varying_axes(x) & set(axes)):
+            continue
+        if checked and (not is_trainable(x.dtype) or group.context.reduction == "sum"):
+            raise ValueError(
+                f"The extra argument {_name(path)} differs between devices, and an average may "
+                f"not be what is meant. Combine it first, as with lax.psum(..., {axes!r})."
+            )
+        if is_trainable(x.dtype):
+            local.append(i)
+    terms = [vary(at_least_float32(leaves[i]), axes) for i in local]
+    for i, total in zip(local, all_reduce(group, terms, axes), strict=True):
+        leaves[i] = (total / group.workers).astype(leaves[i].dtype)
+    return leaves

@@ -1,0 +1,86 @@
+"""Loss scaling for float16, and the counters of skipped steps."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxzero._context import DistContext, DynamicLossScale
+from jaxzero._group import Group
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LossScaleState:
+    """Where a loss scale stands. `float()` of it is the scale.
+
+    Attributes:
+        scale: What the next loss is multiplied by.
+        finite_steps: Finite steps since the scale last changed.
+        consecutive_skips: Steps skipped since the last one that was applied.
+    """
+
+    scale: jax.Array
+    finite_steps: jax.Array
+    consecutive_skips: jax.Array
+
+    def __float__(self) -> float:
+        return float(self.scale)
+
+
+Scaler = tuple[Any, ...]  # The fields of a LossScaleState, or nothing at all.
+
+
+def _policy(context: DistContext) -> DynamicLossScale:
+    """A fixed scale, or none, is a dynamic one with no room to move."""
+    if isinstance(context.loss_scale, DynamicLossScale):
+        return context.loss_scale
+    scale = float(context.loss_scale or 1)
+    return DynamicLossScale(initial_scale=scale, min_scale=scale, max_scale=scale)
+
+
+def start(context: DistContext, given: LossScaleState | float | None = None) -> Scaler:
+    """The first state, or `given` brought within this optimizer's floor and ceiling."""
+    if context.loss_scale is None and not context.skip_nonfinite:
+        return ()
+    policy = _policy(context)
+    scale, finite_steps, skips = policy.initial_scale if given is None else given, 0, 0
+    if isinstance(given, LossScaleState):
+        return _bounded(policy, given.scale, given.finite_steps, given.consecutive_skips)
+    return _bounded(policy, scale, finite_steps, skips)
+
+
+def _bounded(policy: DynamicLossScale, scale: Any, finite_steps: Any, skips: Any) -> Scaler:
+    scale = jnp.clip(jnp.asarray(scale, jnp.float32), float(policy.min_scale), float(policy.max_scale))
+    return scale, jnp.asarray(finite_steps, jnp.int32), jnp.asarray(skips, jnp.int32)
+
+
+def advance(context: DistContext, scaler: Scaler, finite: jax.Array) -> Scaler:
+    policy, (scale, finite_steps, skips) = _policy(context), scaler
+    grows = finite & (finite_steps + 1 >= policy.growth_interval)
+    scale = jnp.where(finite, jnp.where(grows, scale * policy.factor, scale), scale / policy.factor)
+    finite_steps = jnp.where(finite & ~grows, finite_steps + 1, 0)
+    return _bounded(policy, scale, finite_steps, jnp.where(finite, 0, skips + 1))
+
+
+def scale_of(scaler: Scaler) -> Any:
+    return scaler[0] if scaler else 1.0
+
+
+def all_finite(group: Group, shares: Sequence[jax.Array]) -> jax.Array:
+    """Whether no device's `shares` hold inf or NaN. Every device gets the same answer."""
+    flags = [jnp.isfinite(share).all() for share in shares]
+    here = functools.reduce(jnp.logical_and, flags, jnp.array(True))
+    return lax.pmin(here.astype(jnp.int32), group.axes) > 0
+
+
+def check_scaler(context: DistContext, scaler: Scaler) -> None:
+    if bool(scaler) != (context.loss_scale is not None or context.skip_nonfinite):
+        raise ValueError(
+            "This state was made with other loss_scale or skip_nonfinite settings. Move it with "
+            "unshard on the old optimizer and shard on the new one."
+        )

@@ -1,0 +1,41 @@
+"""Float32 master weights for parameters that are narrower than that."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxzero._collectives import as_bits
+from jaxzero._compat import varying_axes
+from jaxzero._group import Group
+from jaxzero._params import Params
+from jaxzero._share import is_share, take_share
+from jaxzero._split import Split
+from jaxzero._state import ZeroState
+
+
+def own_share(group: Group, x: Any, split: Split) -> jax.Array:
+    """This device's share of `x`, which is a share already or else whole."""
+    return x.data if is_share(x) else take_share(group, x, split)
+
+
+def refreshed(master: jax.Array, param: jax.Array) -> jax.Array:
+    """The master, except where the parameter no longer is its cast: there the parameter wins."""
+    # Bits, because XLA may drop a cast that is cast back. Adding an update can flip a zero's sign.
+    ours, theirs = as_bits(master.astype(param.dtype)), as_bits(param)
+    unchanged = (ours == theirs) | ((ours | theirs) << 1 == 0)
+    return jnp.where(unchanged, master, param.astype(master.dtype))
+
+
+def weights(group: Group, params: Params, state: ZeroState) -> list[jax.Array]:
+    """This device's share of each parameter, at the best precision that is known of it."""
+    shares = []
+    for param, master, slot in zip(params.leaves, state.zero_masters, state.layout.slots, strict=True):
+        share = own_share(group, param, slot.split)
+        # Parameters that were cast to varying for `grad` are still the same on every device.
+        repeated = group.context.data_axes if slot.split.axis is None else group.context.replica_axes
+        if jnp.issubdtype(slot.dtype, jnp.floating) and varying_axes(share) & set(repeated):
+            share = lax.pmax(share, tuple(varying_axes(share) & set(repeated)))
+        shares.append(share if master is None else refreshed(master, share))
+    return shares

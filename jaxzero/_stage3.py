@@ -1,0 +1,177 @@
+"""Stage 3: parameters that are kept as shares, and gathered where the model uses them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxzero import _collectives, _partitioner
+from jaxzero._compat import vary
+from jaxzero._context import DistContext
+from jaxzero._group import Group, locate
+from jaxzero._params import Params, is_array, is_trainable, require_params
+from jaxzero._placement import onto_mesh, run_mapped, to_share
+from jaxzero._share import Share, is_share, share_node
+from jaxzero._split import Split, Splitter, best_split
+
+
+@share_node
+class _Gated(Share):
+    """A share to whose gradient this device adds nothing, not even NaN, unless `gate` is true.
+
+    The gate has the axes that come before the split one, so it is sliced along with the data.
+    """
+
+    gate: Any = None
+
+
+@share_node
+class _Probe(Share):
+    """A share whose gather does not read it."""
+
+
+def viewed(share: Share, data: jax.Array, weight: jax.Array | None) -> Share:
+    """`share` with other `data`, to whose gradient this device adds nothing if `weight` is zero."""
+    if weight is None:
+        return dataclasses.replace(share, data=data)
+    gate = jnp.broadcast_to(weight != 0, data.shape[: share.axis])
+    return _Gated(data, share.axis, share.length, share.n, share.dtype, gate)
+
+
+def splits_for(n: int, params: Params, stacked: Any) -> list[Split]:
+    """The split of each parameter, where `stacked` marks those whose first axis must stay whole."""
+    tree = params.tree(params.leaves)
+    # An Equinox module is callable, and may yet be the mask itself.
+    if callable(stacked) and not all(isinstance(x, bool) for x in jax.tree.leaves(stacked)):
+        stacked = stacked(tree)
+    try:
+        marks = jax.tree.leaves(jax.tree.broadcast(False if stacked is None else stacked, tree))
+    except ValueError as error:
+        raise ValueError(
+            "stacked does not match params. Pass a tree of booleans with the structure of params "
+            "or of its upper levels, or a function from params to such a tree."
+        ) from error
+    pairs = list(zip(params.leaves, marks, strict=True))
+    splitter = Splitter(n, (best_split(x.shape, n, first_axis=1) for x, mark in pairs if mark))
+    return [splitter(x.shape, x.dtype) for x in params.leaves]
+
+
+def shard_params(context: DistContext, params: Any, stacked: Any) -> Any:
+    require_params(params)
+    group, flat = locate(context), Params.of(params)
+    if context.stage < 3:
+        return onto_mesh(group, params)
+    if any(map(is_share, flat.leaves)):
+        raise ValueError("params already holds shares. Call tx.shard_params once, on whole arrays.")
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in flat.leaves):
+        return jax.eval_shape(functools.partial(shard_params, context, stacked=stacked), params)
+    flat = flat.holding(x if is_array(x) else jnp.asarray(x) for x in flat.leaves)
+    splits = splits_for(group.n, flat, stacked)
+    return flat.tree(to_share(group, x, split) for x, split in zip(flat.leaves, splits, strict=True))
+
+
+def gather(context: DistContext, tree: Any) -> Any:
+    flat = Params.of(tree)
+    shares = {name: x for name, x in zip(flat.names, flat.leaves, strict=True) if is_share(x)}
+    if not shares:
+        return tree
+    group = locate(context)
+    for name, share in shares.items():
+        share.check_held_by(group, name)
+    if any(isinstance(share, _Probe) for share in shares.values()):
+        wholes = [jnp.zeros(share.shape, share.dtype) for share in shares.values()]
+    else:
+        wholes = _gather(group, list(shares.values()))
+    found = iter(wholes)
+    return flat.tree(next(found) if is_share(x) else x for x in flat.leaves)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _gather(caller: Group, shares: list[Share]) -> list[jax.Array]:
+    splits, dtypes = [x.split for x in shares], [x.dtype for x in shares]
+    views = [x.data.dtype for x in shares]
+
+    def collect(group: Group, datas: list[Any]) -> list[jax.Array]:
+        narrow = [x.astype(dtype) for x, dtype in zip(datas, dtypes, strict=True)]
+        wholes = _collectives.gather(group, narrow, splits, to="varying")
+        return [vary(x, group.context.data_axes) for x in wholes]
+
+    def outside(datas: list[Any]) -> list[jax.Array]:
+        return run_mapped(caller, collect, datas, [caller.sharding(s.axis).spec for s in splits])
+
+    @jax.custom_vjp
+    def gathered(datas: list[Any], gates: list[Any]) -> list[jax.Array]:
+        return collect(caller, datas) if caller.mapped else outside(datas)
+
+    def forward(datas: list[Any], gates: list[Any]) -> tuple[list[jax.Array], Any]:
+        plain, gates = jax.tree.map(lambda x: x.value, (datas, gates))
+        return gathered(plain, gates), {i: gates[i] for i, x in enumerate(datas) if x.perturbed}
+
+    def backward(gates: dict[int, Any], cotangents: list[Any]) -> tuple[list[Any], None]:
+        zero = jax.custom_derivatives.SymbolicZero
+        live = [i for i in reversed(gates) if not isinstance(cotangents[i], zero)]
+        terms = [_through(gates[i], cotangents[i]) for i in live]
+        sums = dict(zip(live, _scatter(caller, terms, [splits[i] for i in live]), strict=True))
+        return [sums[i].astype(view) if i in sums else None for i, view in enumerate(views)], None
+
+    gathered.defvjp(forward, backward, symbolic_zeros=True)
+    return gathered([x.data for x in shares], [getattr(x, "gate", None) for x in shares])
+
+
+def _through(gate: jax.Array | None, x: jax.Array) -> jax.Array:
+    return x if gate is None else jnp.where(gate.any(), x, 0)
+
+
+def _scatter(group: Group, cotangents: Sequence[jax.Array], splits: list[Split]) -> list[jax.Array]:
+    if not group.mapped:  # They are global, so the compiler does the sum.
+        return [to_share(group, x, split).data for x, split in zip(cotangents, splits, strict=True)]
+    return _collectives.sum_over_replicas(group, _collectives.sum_to_shares(group, cotangents, splits))
+
+
+def layer(context: DistContext, fn: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(fn)
+    def call(params: Any, *args: Any, **kwargs: Any) -> Any:
+        leaves, treedef = jax.tree.flatten((args, kwargs))
+        # Anything that is not an array, such as `train=True`, stays the Python value that it is.
+        arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
+
+        @jax.checkpoint
+        def gather_and_call(params: Any, arrays: dict[int, Any]) -> Any:
+            params, arrays = _tied(params, arrays)
+            args, kwargs = treedef.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+            return fn(gather(context, params), *args, **kwargs)
+
+        return gather_and_call(params, arrays)
+
+    return call
+
+
+def _tied(params: Any, activations: dict[int, Any]) -> tuple[Any, dict[int, Any]]:
+    """Makes the gather wait for the activations, or XLA would gather every layer at the start."""
+    leaves, treedef = jax.tree.flatten(params, is_leaf=is_share)
+    datas = {i: x.data for i, x in enumerate(leaves) if is_share(x) and not isinstance(x, _Probe)}
+    if not datas or not activations:
+        return params, activations
+    datas, activations = lax.optimization_barrier((datas, activations))
+    tied = (dataclasses.replace(x, data=datas[i]) if i in datas else x for i, x in enumerate(leaves))
+    return treedef.unflatten(tied), activations
+
+
+def require_gathered(loss_of: Callable[[Any], jax.Array], params: Params) -> None:
+    """Refuses a loss that reaches into a share, as a penalty over `jax.tree.leaves(params)` does."""
+
+    def probed(datas: list[Any]) -> jax.Array:
+        pairs = zip(datas, params.leaves, strict=True)
+        return loss_of(params.tree(_Probe(data, x.axis, x.length, x.n, x.dtype) for data, x in pairs))
+
+    block, _ = _partitioner.trace(probed, [x.data for x in params.leaves])
+    for name, value in zip(params.names, block.arguments, strict=True):
+        if value in block.reads and is_trainable(value.dtype):
+            raise TypeError(
+                f"The loss uses {name} without gathering it, so it would see one device's share "
+                "in place of the parameter. Pass it through tx.gather first."
+            )

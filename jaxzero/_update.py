@@ -1,0 +1,169 @@
+"""One optimizer step: reduce the gradients, update the shares, gather the parameters."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxzero import _gradients, _loss_scale
+from jaxzero._collectives import gather, is_narrow
+from jaxzero._context import DistContext
+from jaxzero._extras import agreed
+from jaxzero._gradients import Grads
+from jaxzero._group import Group, locate
+from jaxzero._masters import weights
+from jaxzero._optimizer import TracedUpdate
+from jaxzero._params import Params
+from jaxzero._placement import per_device, placed_like
+from jaxzero._share import Share, is_share
+from jaxzero._state import ZeroState, check_state
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """One device's part of a step. The dicts go by position, and leave out frozen parameters."""
+
+    grads: Grads
+    updates: dict[int, jax.Array]
+    weights: dict[int, jax.Array]
+    state: ZeroState
+    applied: jax.Array
+
+
+def step(
+    optimizer: optax.GradientTransformationExtraArgs,
+    context: DistContext,
+    as_updates: bool,
+    grads: Any,
+    state: ZeroState,
+    params: Any,
+    extra: dict[str, Any],
+) -> tuple[Any, ZeroState]:
+    """The new parameters, or the updates that lead to them, and the new state."""
+    caller, flat = locate(context), Params.of(params)
+    check_step(caller, state, flat)
+    splits = [slot.split for slot in state.layout.slots]
+    given = [g if jax.tree.leaves(g) else None for g in flat.match(grads, "grads")]
+    for name, grad, param in zip(flat.names, given, flat.leaves, strict=True):
+        if grad is not None and grad.dtype.kind == "c" and param.dtype.kind != "c":
+            raise ValueError(
+                f"grads{name.removeprefix('params')} is complex, but {name} is {param.dtype}. "
+                "Pass its real part."
+            )
+    if not caller.mapped:
+        # Asking for no more than a share lets the compiler reduce no more than that.
+        pairs = zip(given, splits, strict=True)
+        given = [g if g is None or is_share(g) or s.is_padded else Share.of(g, s) for g, s in pairs]
+
+    def on_device(
+        group: Group, given: list[Any], state: ZeroState, leaves: list[Any], extra: dict[str, Any]
+    ) -> tuple[dict[int, Any], ZeroState]:
+        local = flat.holding(leaves)
+        traced = TracedUpdate(optimizer, local, state.layout, state.zero_inner, extra)
+        grads = {i: g for i, g in enumerate(given) if traced.wanted[i]}
+        if caller.mapped:
+            grads = _gradients.combined(group, local, grads, splits)
+            arguments = agreed(group, extra, traced.extra_read)
+        else:
+            grads = _gradients.taken(group, grads, splits)
+            arguments = jax.tree.leaves(extra, is_leaf=is_share)
+        outcome = apply(group, traced, local, grads, state, arguments)
+        return gathered(group, local, outcome, as_updates), outcome.state
+
+    moved, state = per_device(caller, on_device, given, state, flat.leaves, extra)
+    new = new_params(caller, flat, moved)
+    if not as_updates:
+        return new, state
+    pairs = enumerate(zip(Params.of(new).leaves, flat.leaves, strict=True))
+    return flat.tree(_update(x if i in moved else None, old) for i, (x, old) in pairs), state
+
+
+def new_params(caller: Group, params: Params, moved: dict[int, Any]) -> Any:
+    """The caller's tree, with each leaf that `moved` laid out like the one that it replaces."""
+    leaves = list(params.leaves)
+    for i, x in moved.items():
+        leaves[i] = x if is_share(x) else placed_like(caller, x, leaves[i])
+    return params.tree(leaves)
+
+
+def check_step(group: Group, state: ZeroState, params: Params) -> None:
+    check_state(group, state, params)
+    _loss_scale.check_scaler(group.context, state.zero_scaler)
+    for name, leaf in zip(params.names, params.leaves, strict=True):
+        if group.context.stage == 3 and not is_share(leaf):
+            raise ValueError(
+                f"{name} is whole, but at stage 3 parameters are kept as shares. Start with "
+                "params = tx.shard_params(params)."
+            )
+        if is_share(leaf):
+            leaf.check_held_by(group, name)
+
+
+def apply(
+    group: Group,
+    traced: TracedUpdate,
+    params: Params,
+    grads: Grads,
+    state: ZeroState,
+    extra: Sequence[Any],
+) -> Outcome:
+    """Runs the optimizer on this device's shares of the combined gradients."""
+    context, layout, scaler = group.context, state.layout, state.zero_scaler
+    if context.loss_scale is not None:
+        grads = {i: g / _loss_scale.scale_of(scaler) for i, g in grads.items()}
+    grads = {i: g.astype(layout.slots[i].seen_as) for i, g in grads.items()}
+    old = weights(group, params, state)
+    dense = [grads.get(i) for i in range(len(old))]
+    shares, inner = traced(group, dense, state.zero_inner, old, extra)
+
+    updates = {i: update for i, update in enumerate(shares) if traced.moving[i]}
+    for i in updates:
+        if is_narrow(layout.slots[i].dtype) and not layout.slots[i].has_master:
+            raise ValueError(
+                f"{params.names[i]} was frozen when this state was made, so it has no master, but "
+                "now it is updated. Rebuild the state for this optimizer with tx.shard."
+            )
+    new = {i: (old[i] + update).astype(old[i].dtype) for i, update in updates.items()}
+
+    applied = jnp.array(True)
+    if context.skip_nonfinite:
+        applied = _loss_scale.all_finite(group, list(grads.values()))
+        before = ({i: jnp.zeros_like(x) for i, x in updates.items()}, {i: old[i] for i in new})
+        updates, new, inner = jax.tree.map(
+            lambda a, b: jnp.where(applied, a, b), (updates, new, inner), (*before, state.zero_inner)
+        )
+        scaler = _loss_scale.advance(context, scaler, applied)
+
+    masters = tuple(None if x is None else new.get(i, x) for i, x in enumerate(state.zero_masters))
+    if traced.inner != layout.inner:
+        layout = dataclasses.replace(layout, inner=traced.inner)
+    return Outcome(grads, updates, new, ZeroState(masters, inner, scaler, {layout: None}), applied)
+
+
+def gathered(
+    group: Group, params: Params, outcome: Outcome, as_updates: bool = False
+) -> dict[int, Any]:
+    """Each parameter that moved, in its own dtype: whole, or a share if it came as one.
+
+    With `as_updates`, a parameter that is its own master gets the optimizer's update instead.
+    """
+    slots, shares = outcome.state.layout.slots, {}
+    for i, weight in outcome.weights.items():
+        exact = as_updates and not slots[i].has_master
+        shares[i] = outcome.updates[i] if exact else weight.astype(slots[i].dtype)
+    whole = [i for i in shares if not is_share(params.leaves[i])]
+    arrays = gather(group, [shares[i] for i in whole], [slots[i].split for i in whole])
+    kept = {i: Share.of(x, slots[i].split, slots[i].dtype) for i, x in shares.items()}
+    return kept | dict(zip(whole, arrays, strict=True))
+
+
+def _update(moved: Any, old: Any) -> Any:
+    if moved is None:
+        return jax.tree.map(jnp.zeros_like, old)
+    if not is_narrow(old.dtype):
+        return moved
+    # A 16-bit difference would land beside the new value, and not on it.
+    return jax.tree.map(lambda a, b: a.astype(jnp.float32) - b.astype(jnp.float32), moved, old)
