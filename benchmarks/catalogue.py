@@ -67,8 +67,13 @@ WRITTEN_OUT: dict[str, Factory] = {
     "contrib.scale_by_muon": lambda: optax.masked(
         optax.contrib.scale_by_muon(weight_dimension_numbers=_muon_numbers), ARGUMENTS["mask"]()
     ),
-    "inject_hyperparams": lambda: optax.inject_hyperparams(optax.adamw)(ARGUMENTS["step_size_fn"]()),
+    "inject_hyperparams": lambda: optax.inject_hyperparams(optax.adamw)(
+        ARGUMENTS["step_size_fn"]()
+    ),
     "inject_stateful_hyperparams": lambda: optax.inject_stateful_hyperparams(optax.adamw)(0.05),
+    "measure_with_ema": lambda: optax.monitor(
+        {"norm": optax.measure_with_ema(optax.tree.norm, 0.9)}
+    ),
     "monitor": lambda: optax.monitor({"norm": optax.tree.norm}),
     "named_chain": lambda: optax.named_chain(("clip", optax.clip(1.0)), ("sgd", optax.sgd(0.05))),
     "scale_by_factored_rms": lambda: optax.scale_by_factored_rms(min_dim_size_to_factor=2),
@@ -122,7 +127,9 @@ def table() -> str:
             runs = f"refused: {REFUSED[name]}" if name in REFUSED else "under plain `jit` only"
             lines.append(f"| `{name}` | {runs} | | |")
             continue
-        plan = jaxzero.plan(jaxzero.zero(factory(), "data", mesh=AbstractMesh((8,), ("data",))), params)
+        plan = jaxzero.plan(
+            jaxzero.zero(factory(), "data", mesh=AbstractMesh((8,), ("data",))), params
+        )
         large = sorted({item.operation for item in plan.fallbacks if item.size > 16 * 1024})
         runs = "gathers for " + ", ".join(f"`{op}`" for op in large) if large else "on shares"
         ours, theirs = (m.masters + m.optimizer_state for m in (plan.memory, plan.replicated))

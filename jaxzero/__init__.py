@@ -1,9 +1,10 @@
 """ZeRO for any optax optimizer: the same numbers, with one N-th of the state on each device."""
 
+from jaxzero import checkpoint
 from jaxzero._context import DistContext, DynamicLossScale
 from jaxzero._loss_scale import LossScaleState
-from jaxzero._train_step import Metrics
-from jaxzero._train_step import train_step
+from jaxzero._plan import Plan, plan
+from jaxzero._train_step import Metrics, train_step
 from jaxzero._unshard import Unsharded
 from jaxzero._zero import ZeroTransformation, zero
 
@@ -14,8 +15,11 @@ __all__ = [
     "DynamicLossScale",
     "LossScaleState",
     "Metrics",
+    "Plan",
     "Unsharded",
     "ZeroTransformation",
+    "checkpoint",
+    "plan",
     "train_step",
     "zero",
 ]

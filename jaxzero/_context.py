@@ -103,6 +103,11 @@ class DistContext:
         """Every axis that the batch is split over."""
         return self.replica_axes + self.shard_axes
 
+    @property
+    def has_scaler(self) -> bool:
+        """Whether the state holds a loss scale and counts skipped steps."""
+        return self.loss_scale is not None or bool(self.skip_nonfinite)
+
     def _settle(self, setting: str, value: object) -> None:
         object.__setattr__(self, setting, value)
 

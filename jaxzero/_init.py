@@ -65,7 +65,9 @@ def _with_integers_as_floats(
         return Traced(optimizer.init, seen_params(params, slots))
 
     floats = [
-        slot if is_trainable(slot.dtype) else dataclasses.replace(slot, seen_as=jnp.dtype("float32"))
+        slot
+        if is_trainable(slot.dtype)
+        else dataclasses.replace(slot, seen_as=jnp.dtype("float32"))
         for slot in slots
     ]
     traced = trace(floats)
@@ -76,7 +78,9 @@ def _with_integers_as_floats(
     return floats, traced
 
 
-def _without_idle_masters(optimizer: Optimizer, params: Params, layout: Layout, inner: Any) -> Layout:
+def _without_idle_masters(
+    optimizer: Optimizer, params: Params, layout: Layout, inner: Any
+) -> Layout:
     if not any(slot.has_master for slot in layout.slots):
         return layout
     try:
@@ -84,7 +88,9 @@ def _without_idle_masters(optimizer: Optimizer, params: Params, layout: Layout, 
     except Exception:  # It needs arguments that only `update` gets, which reports any true fault.
         return layout
     pairs = zip(layout.slots, moving, strict=True)
-    slots = (dataclasses.replace(slot, has_master=slot.has_master and moves) for slot, moves in pairs)
+    slots = (
+        dataclasses.replace(slot, has_master=slot.has_master and moves) for slot, moves in pairs
+    )
     return dataclasses.replace(layout, slots=tuple(slots))
 
 
@@ -112,7 +118,9 @@ def _init(
         given = zip(_matching(inner_state, traced.shapes), layout.inner, expected, strict=True)
         inner = [own_share(group, x, split).astype(like.dtype) for x, split, like in given]
     return ZeroState(
-        tuple(x if slot.has_master else None for x, slot in zip(weights, layout.slots, strict=True)),
+        tuple(
+            x if slot.has_master else None for x, slot in zip(weights, layout.slots, strict=True)
+        ),
         treedef.unflatten(inner),
         _loss_scale.start(group.context, loss_scale),
         {layout: None},

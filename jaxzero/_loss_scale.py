@@ -45,17 +45,18 @@ def _policy(context: DistContext) -> DynamicLossScale:
 
 def start(context: DistContext, given: LossScaleState | float | None = None) -> Scaler:
     """The first state, or `given` brought within this optimizer's floor and ceiling."""
-    if context.loss_scale is None and not context.skip_nonfinite:
+    if not context.has_scaler:
         return ()
     policy = _policy(context)
-    scale, finite_steps, skips = policy.initial_scale if given is None else given, 0, 0
     if isinstance(given, LossScaleState):
         return _bounded(policy, given.scale, given.finite_steps, given.consecutive_skips)
-    return _bounded(policy, scale, finite_steps, skips)
+    return _bounded(policy, policy.initial_scale if given is None else given, 0, 0)
 
 
 def _bounded(policy: DynamicLossScale, scale: Any, finite_steps: Any, skips: Any) -> Scaler:
-    scale = jnp.clip(jnp.asarray(scale, jnp.float32), float(policy.min_scale), float(policy.max_scale))
+    scale = jnp.clip(
+        jnp.asarray(scale, jnp.float32), float(policy.min_scale), float(policy.max_scale)
+    )
     return scale, jnp.asarray(finite_steps, jnp.int32), jnp.asarray(skips, jnp.int32)
 
 
@@ -79,7 +80,7 @@ def all_finite(group: Group, shares: Sequence[jax.Array]) -> jax.Array:
 
 
 def check_scaler(context: DistContext, scaler: Scaler) -> None:
-    if bool(scaler) != (context.loss_scale is not None or context.skip_nonfinite):
+    if bool(scaler) != context.has_scaler:
         raise ValueError(
             "This state was made with other loss_scale or skip_nonfinite settings. Move it with "
             "unshard on the old optimizer and shard on the new one."

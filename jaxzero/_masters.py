@@ -31,10 +31,14 @@ def refreshed(master: jax.Array, param: jax.Array) -> jax.Array:
 def weights(group: Group, params: Params, state: ZeroState) -> list[jax.Array]:
     """This device's share of each parameter, at the best precision that is known of it."""
     shares = []
-    for param, master, slot in zip(params.leaves, state.zero_masters, state.layout.slots, strict=True):
+    for param, master, slot in zip(
+        params.leaves, state.zero_masters, state.layout.slots, strict=True
+    ):
         share = own_share(group, param, slot.split)
         # Parameters that were cast to varying for `grad` are still the same on every device.
-        repeated = group.context.data_axes if slot.split.axis is None else group.context.replica_axes
+        repeated = (
+            group.context.data_axes if slot.split.axis is None else group.context.replica_axes
+        )
         if jnp.issubdtype(slot.dtype, jnp.floating) and varying_axes(share) & set(repeated):
             share = lax.pmax(share, tuple(varying_axes(share) & set(repeated)))
         shares.append(share if master is None else refreshed(master, share))

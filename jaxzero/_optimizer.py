@@ -46,7 +46,9 @@ class Traced:
     def schedule(
         self, splitter: Splitter, takes: Sequence[Split | None], gives: Sequence[Split]
     ) -> partitioner.Schedule:
-        held = {x: split.axis for x, split in zip(self.block.arguments, takes, strict=True) if split}
+        held = {
+            x: split.axis for x, split in zip(self.block.arguments, takes, strict=True) if split
+        }
         return partitioner.schedule(self.block, held, splitter, [split.axis for split in gives])
 
     def run(
@@ -61,7 +63,9 @@ class Traced:
                 )
         results = partitioner.evaluate(group, plan, arguments)
         return [
-            fill_padding(group, _strongly_typed(x, value.dtype), Split(value.shape, axis, group.n), 0)
+            fill_padding(
+                group, _strongly_typed(x, value.dtype), Split(value.shape, axis, group.n), 0
+            )
             for x, value, axis in zip(results, self.block.results, plan.gives, strict=True)
         ]
 
@@ -95,14 +99,15 @@ class TracedUpdate(Traced):
 
         def seen(x: Any) -> Any:
             weak = not is_share(x) and jax.typeof(x).weak_type
-            return jax.ShapeDtypeStruct(x.shape, (x.data if is_share(x) else x).dtype, weak_type=weak)
+            return jax.ShapeDtypeStruct(
+                x.shape, (x.data if is_share(x) else x).dtype, weak_type=weak
+            )
 
         slots, self.layout = layout.slots, layout
-        floats = [slot.seen_as if is_trainable(slot.seen_as) else jnp.float32 for slot in slots]
-        grads = params.tree(map(_abstract, (slot.split.shape for slot in slots), floats))
+        like_params = seen_params(params, slots)
         seen_extra = jax.tree.map(seen, extra, is_leaf=is_share)
         state = seen_state(inner_state, layout)
-        super().__init__(update, grads, state, seen_params(params, slots), seen_extra)
+        super().__init__(update, like_params, state, like_params, seen_extra)
 
         splitter, trainable = layout.splitter(), [is_trainable(slot.dtype) for slot in slots]
         updates = zip(trainable, self.block.results, strict=False)
@@ -133,7 +138,9 @@ class TracedUpdate(Traced):
         seen = [x.astype(slot.seen_as) for x, slot in zip(weights, slots, strict=True)]
         extra = [x.data if is_share(x) else x for x in extra]
         results = self.run(group, self.plan, [*grads, *jax.tree.leaves(inner_state), *seen, *extra])
-        return results[: len(slots)], jax.tree.structure(self.shapes[1]).unflatten(results[len(slots) :])
+        return results[: len(slots)], jax.tree.structure(self.shapes[1]).unflatten(
+            results[len(slots) :]
+        )
 
 
 def trace_with_loss(

@@ -57,10 +57,15 @@ class Params:
                 continue
             found = f"is {entry!r:.40}" if shape is None else f"has shape {shape}"
             remedy = "Pass an array of the parameter's shape."
-            if what == "grads" and shape and shape[1:] == param.shape:
+            if (
+                what != "masters"
+                and shape is not None
+                and (shape[1:] == param.shape or shape == param.shape[1:])
+            ):
                 remedy = (
-                    "Pass one gradient for the whole local batch: per-example gradients, as for "
-                    "DP-SGD, must be clipped before devices add them up, and jaxzero adds first."
+                    "Pass one gradient for the whole local batch, to an optimizer that expects "
+                    "that. Devices add up their gradients first, so per-example gradients, as for "
+                    "DP-SGD, must be clipped and summed before they reach jaxzero."
                 )
             raise ValueError(
                 f"{what}{name.removeprefix('params')} {found}, but {name} has shape "

@@ -10,7 +10,6 @@ from jax import lax
 from jaxzero._group import Group
 from jaxzero._split import Shape, Split, replace_at
 
-
 T = TypeVar("T")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxzero import _collectives, _partitioner
@@ -71,7 +72,27 @@ def shard_params(context: DistContext, params: Any, stacked: Any) -> Any:
         return jax.eval_shape(functools.partial(shard_params, context, stacked=stacked), params)
     flat = flat.holding(x if is_array(x) else jnp.asarray(x) for x in flat.leaves)
     splits = splits_for(group.n, flat, stacked)
-    return flat.tree(to_share(group, x, split) for x, split in zip(flat.leaves, splits, strict=True))
+    return flat.tree(
+        to_share(group, x, split) for x, split in zip(flat.leaves, splits, strict=True)
+    )
+
+
+def abstract_shares(group: Group, params: Params) -> Params:
+    """The shapes of `params` as this stage keeps them, whether they come whole or as shares."""
+
+    def kept(x: Any) -> Any:
+        if group.context.stage < 3:
+            return jax.ShapeDtypeStruct(np.shape(x), _dtype(x))
+        if is_share(x):
+            return x
+        split = Splitter(group.n)(np.shape(x), _dtype(x))
+        return Share.of(jax.ShapeDtypeStruct(split.padded_shape, _dtype(x)), split)
+
+    return params.holding(map(kept, params.leaves))
+
+
+def _dtype(x: Any) -> Any:
+    return jax.dtypes.canonicalize_dtype(x.dtype) if is_array(x) else jnp.result_type(x)
 
 
 def gather(context: DistContext, tree: Any) -> Any:
@@ -129,7 +150,9 @@ def _through(gate: jax.Array | None, x: jax.Array) -> jax.Array:
 def _scatter(group: Group, cotangents: Sequence[jax.Array], splits: list[Split]) -> list[jax.Array]:
     if not group.mapped:  # They are global, so the compiler does the sum.
         return [to_share(group, x, split).data for x, split in zip(cotangents, splits, strict=True)]
-    return _collectives.sum_over_replicas(group, _collectives.sum_to_shares(group, cotangents, splits))
+    return _collectives.sum_over_replicas(
+        group, _collectives.sum_to_shares(group, cotangents, splits)
+    )
 
 
 def layer(context: DistContext, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -157,7 +180,9 @@ def _tied(params: Any, activations: dict[int, Any]) -> tuple[Any, dict[int, Any]
     if not datas or not activations:
         return params, activations
     datas, activations = lax.optimization_barrier((datas, activations))
-    tied = (dataclasses.replace(x, data=datas[i]) if i in datas else x for i, x in enumerate(leaves))
+    tied = (
+        dataclasses.replace(x, data=datas[i]) if i in datas else x for i, x in enumerate(leaves)
+    )
     return treedef.unflatten(tied), activations
 
 
@@ -166,7 +191,9 @@ def require_gathered(loss_of: Callable[[Any], jax.Array], params: Params) -> Non
 
     def probed(datas: list[Any]) -> jax.Array:
         pairs = zip(datas, params.leaves, strict=True)
-        return loss_of(params.tree(_Probe(data, x.axis, x.length, x.n, x.dtype) for data, x in pairs))
+        return loss_of(
+            params.tree(_Probe(data, x.axis, x.length, x.n, x.dtype) for data, x in pairs)
+        )
 
     block, _ = _partitioner.trace(probed, [x.data for x in params.leaves])
     for name, value in zip(params.names, block.arguments, strict=True):

@@ -144,7 +144,9 @@ def _split_batch(group: Group, batch: Any, microbatches: int) -> Any:
         is_local = isinstance(x, np.ndarray) or (is_concrete(x) and x.is_fully_addressable)
         devices = group.workers
         if spans_processes and is_local:
-            devices = len({str(i) for i in sharding.addressable_devices_indices_map((devices,)).values()})
+            devices = len(
+                {str(i) for i in sharding.addressable_devices_indices_map((devices,)).values()}
+            )
         if not shape[0] or shape[0] % (devices * microbatches):
             raise ValueError(
                 f"{name} has {shape[0]} rows, which do not divide into {devices} devices x "
@@ -223,7 +225,9 @@ def _device_step(
     grads, loss, aux = accumulate(group, objective, params, splits, wanted, scale, batch, key)
     params = params.holding(jax.tree.map(unsplit, params.leaves))
     outcome = _update.apply(group, traced, params, grads, state, [loss] * len(traced.extra_read))
-    scaler = LossScaleState(*outcome.state.zero_scaler or (jnp.float32(1), jnp.int32(0), jnp.int32(0)))
+    scaler = LossScaleState(
+        *outcome.state.zero_scaler or (jnp.float32(1), jnp.int32(0), jnp.int32(0))
+    )
     norm = global_norm(group, outcome.grads, splits)
     metrics = Metrics(loss, norm, outcome.applied, scaler.scale, scaler.consecutive_skips, aux)
     return _update.gathered(group, params, outcome), outcome.state, metrics

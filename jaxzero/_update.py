@@ -133,7 +133,9 @@ def apply(
         applied = _loss_scale.all_finite(group, list(grads.values()))
         before = ({i: jnp.zeros_like(x) for i, x in updates.items()}, {i: old[i] for i in new})
         updates, new, inner = jax.tree.map(
-            lambda a, b: jnp.where(applied, a, b), (updates, new, inner), (*before, state.zero_inner)
+            lambda a, b: jnp.where(applied, a, b),
+            (updates, new, inner),
+            (*before, state.zero_inner),
         )
         scaler = _loss_scale.advance(context, scaler, applied)
 

@@ -84,7 +84,7 @@ class Run:
         if place == "pmap":
             self.params = tmap(lambda p: np.stack([p] * mesh.size), params)
             self.state = jax.pmap(tx.init, "data")(self.params)
-            self.jitted = jax.pmap(apply, "data", in_axes=(0, 0, 0, None))
+            self.jitted = jax.pmap(apply, "data")
             return
         self.params = jax.device_put(params, NamedSharding(mesh, P()))
         self.state = tx.init(self.params)
@@ -101,7 +101,9 @@ class Run:
     def arguments(self, grads, extra):
         if self.place == "jit":
             grads = mean_of(grads)
-        elif self.place != "pmap":
+        elif self.place == "pmap":
+            extra = tmap(lambda x: np.stack([x] * self.mesh.size), extra)
+        else:
             grads = jax.device_put(grads, NamedSharding(self.mesh, P(self.axes)))
         return self.params, self.state, grads, extra
 
@@ -131,10 +133,14 @@ def plain(x):
 
 def assert_close(actual, expected, tolerance=2e-5):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for (path, a), b in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
+    for (path, a), b in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
         a, b = widened(plain(a)), widened(plain(b))
         assert a.shape == b.shape, path
-        np.testing.assert_allclose(a, b, tolerance, tolerance / 10, equal_nan=False, err_msg=str(path))
+        np.testing.assert_allclose(
+            a, b, tolerance, tolerance / 10, equal_nan=False, err_msg=str(path)
+        )
 
 
 def assert_same_bits(actual, expected):
@@ -147,8 +153,12 @@ def assert_same_bits(actual, expected):
 
 def assert_like_optax(run, optimizer, params, steps, extras=None, tolerance=2e-5):
     whole = run.train(steps, extras).whole
-    assert_close((whole.masters, whole.inner_state), reference(optimizer, params, steps, extras), tolerance)
-    assert_same_bits(run.weights, tmap(lambda m, p: np.asarray(m).astype(p.dtype), whole.masters, params))
+    assert_close(
+        (whole.masters, whole.inner_state), reference(optimizer, params, steps, extras), tolerance
+    )
+    assert_same_bits(
+        run.weights, tmap(lambda m, p: np.asarray(m).astype(p.dtype), whole.masters, params)
+    )
 
 
 def collectives(hlo, kind):

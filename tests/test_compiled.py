@@ -83,7 +83,9 @@ def test_muons_gathers_travel_together():
     assert len(collectives(hlo, "all-gather")) == 3  # Coefficients, momenta and new parameters.
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: optax.conditionally_mask(x, lambda n: n > 0)])
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, lambda x: optax.conditionally_mask(x, lambda n: n > 0)]
+)
 def test_a_frozen_base_has_no_moments_master_or_traffic(wrap):
     params = random_tree({"base": (1000,), "adapter": (8,)}, bf16)
     parts = {"base": optax.set_to_zero(), "adapter": optax.adamw(0.1)}
@@ -133,7 +135,9 @@ def test_buckets_close_before_int32_overflows():
     tx = jaxzero.zero(optax.sgd(1), "data", mesh=mesh)
     state = jax.eval_shape(tx.init, params)
     specs = tx.partition_specs((params, state))
-    step = jax.shard_map(tx.step, mesh=mesh, in_specs=(P(), *specs[::-1]), out_specs=specs, check_vma=False)
+    step = jax.shard_map(
+        tx.step, mesh=mesh, in_specs=(P(), *specs[::-1]), out_specs=specs, check_vma=False
+    )
     jaxpr = str(jax.make_jaxpr(step)(params, state, params))
     scattered = re.findall(r"f32\[(\d+)\] = reduce_scatter", jaxpr)
     assert [8 * int(size) for size in scattered] == sizes

@@ -29,9 +29,16 @@ bf16 = jnp.bfloat16
 CATALOGUE = discover()
 PADDED = {"matrix": (7, 10), "tensor": (3, 5, 6), "vector": (9,)}
 MAY_GATHER = ("muon", "galore", "lbfgs", "flatten")
-RECORDERS = ("monitor", "snapshot")  # Their states change structure at the first update.
+RECORDERS = (
+    "measure_with_ema",
+    "monitor",
+    "snapshot",
+)  # Their states change structure at the first update.
 
 
+@pytest.mark.filterwarnings(
+    "ignore:.*(optimistic_adam|inject_stateful_hyperparams).* is deprecated"
+)
 @pytest.mark.parametrize("name", sorted(set(CATALOGUE) - set(REFUSED) - CALL_THE_LOSS))
 def test_equals_plain_optax_and_stays_on_shares(name):
     optimizer, params = CATALOGUE[name](), random_tree(PADDED, bf16)
@@ -57,7 +64,9 @@ def test_no_optimizer_escapes_discovery():
         for prefix, module in modules.items()
         for name, function in inspect.getmembers(module, inspect.isfunction)
         if inspect.signature(function).return_annotation is inspect.Signature.empty
-        and any(f"return {x}" in inspect.getsource(function) for x in ("base.Grad", "combine.chain"))
+        and any(
+            f"return {x}" in inspect.getsource(function) for x in ("base.Grad", "combine.chain")
+        )
     }
     assert makers - set(CATALOGUE) == {"contrib.hutchinson_estimator_diag_hessian"}  # In sophia.
 
@@ -75,7 +84,9 @@ def test_an_optimizer_that_calls_the_loss_runs_under_jit_and_is_refused_when_map
     def step(tx, params, state):
         value, grad = jax.value_and_grad(bowl)(params)
         extra = {"value": value, "grad": grad, "value_fn": bowl}
-        updates, state = tx.update(grad, state, params, **({"obj_fn": bowl} if "sophia" in name else extra))
+        updates, state = tx.update(
+            grad, state, params, **({"obj_fn": bowl} if "sophia" in name else extra)
+        )
         return optax.apply_updates(params, updates), state
 
     def train(tx):
@@ -92,7 +103,10 @@ def test_an_optimizer_that_calls_the_loss_runs_under_jit_and_is_refused_when_map
 
 @pytest.mark.parametrize("name", sorted(REFUSED))
 def test_what_has_no_meaning_is_refused(name):
-    tx, params = jaxzero.zero(CATALOGUE[name](), "data", mesh=mesh_of()), np.ones((4, 3), np.float32)
+    tx, params = (
+        jaxzero.zero(CATALOGUE[name](), "data", mesh=mesh_of()),
+        np.ones((4, 3), np.float32),
+    )
     weights = optax.LookaheadParams.init_synced(params) if name == "lookahead" else params
     for grads in (np.stack([params] * 2), params):
         with pytest.raises(ValueError, match=REFUSED[name]):

@@ -20,7 +20,9 @@ def axis_of(rng, x):
 
 def alike(x, y):
     """`y` as far as it can be combined with `x`."""
-    fits = y.ndim <= x.ndim and all(b in (1, a) for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False))
+    fits = y.ndim <= x.ndim and all(
+        b in (1, a) for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False)
+    )
     return y if fits else y.mean()
 
 
@@ -42,9 +44,13 @@ def product(rng, x, y):
 
 
 def loop(rng, x, y):
-    body = rng.choice([lambda c: c / (1 + jnp.abs(c).max()) + x, lambda c: jnp.flip(c) + alike(x, y)])
+    body = rng.choice(
+        [lambda c: c / (1 + jnp.abs(c).max()) + x, lambda c: jnp.flip(c) + alike(x, y)]
+    )
     turns = 1 + (y.sum() > 0).astype(int)
-    return lax.fori_loop(0, rng.choice([2, turns]), lambda _, c: body(c), rng.choice([x, jnp.ones_like(x)]))
+    return lax.fori_loop(
+        0, rng.choice([2, turns]), lambda _, c: body(c), rng.choice([x, jnp.ones_like(x)])
+    )
 
 
 def scan(rng, x, y):
@@ -61,7 +67,9 @@ def reshape(rng, x, y):
 
 OPERATIONS = [
     lambda rng, x, y: rng.choice([jnp.add, jnp.multiply, jnp.maximum])(x, alike(x, y)),
-    lambda rng, x, y: rng.choice([jnp.sin, jax.nn.relu, jax.nn.softmax, jax.checkpoint(jnp.cos)])(x),
+    lambda rng, x, y: rng.choice([jnp.sin, jax.nn.relu, jax.nn.softmax, jax.checkpoint(jnp.cos)])(
+        x
+    ),
     lambda rng, x, y: jnp.where(x > 0.1, x, alike(x, y)),
     lambda rng, x, y: x * rng.choice([jnp.any, jnp.all])(x > -1, axis_of(rng, x), keepdims=True),
     lambda rng, x, y: x + (x > 0).astype(int).max(axis_of(rng, x), keepdims=True),
@@ -113,7 +121,9 @@ def partitioned(fn, arrays, axes, n, check):
         check_vma=check,
     )
     results = jax.jit(run)(*map(padded, arrays, axes))
-    return [np.asarray(x)[tuple(map(slice, s.shape))] for x, s in zip(results, outputs, strict=True)]
+    return [
+        np.asarray(x)[tuple(map(slice, s.shape))] for x, s in zip(results, outputs, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("seed", range(40))

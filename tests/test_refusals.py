@@ -156,7 +156,9 @@ def test_reduced_gradients_are_refused_and_the_recipe_works():
         return lax.pcast(w, "data", to="varying")
 
     for loss in (local_loss, global_loss):
-        with pytest.raises(ValueError, match=r'(?s)already reduced.*pcast.*pmean.*reduction="none"'):
+        with pytest.raises(
+            ValueError, match=r'(?s)already reduced.*pcast.*pmean.*reduction="none"'
+        ):
             sgd_step(loss)
     assert sgd_step(local_loss, varying) == -2
     assert sgd_step(global_loss, reduction="none") == -2

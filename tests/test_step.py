@@ -204,7 +204,8 @@ def test_float64_and_complex_leaves_keep_their_precision():
 
 
 leaves = st.tuples(
-    st.lists(st.integers(0, 9), max_size=3).map(tuple), st.sampled_from([bf16, np.float16, np.float32])
+    st.lists(st.integers(0, 9), max_size=3).map(tuple),
+    st.sampled_from([bf16, np.float16, np.float32]),
 )
 
 
@@ -215,7 +216,9 @@ leaves = st.tuples(
     place=st.sampled_from(PLACES),
     explicit=st.booleans(),
     use=st.sampled_from(["step", "update"]),
-    optimizer=st.sampled_from([MOMENTUM, optax.chain(optax.clip_by_global_norm(1), optax.lars(0.5))]),
+    optimizer=st.sampled_from(
+        [MOMENTUM, optax.chain(optax.clip_by_global_norm(1), optax.lars(0.5))]
+    ),
     options=st.fixed_dictionaries(
         {
             "stage": st.sampled_from([2, 1]),

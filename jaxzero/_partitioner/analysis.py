@@ -30,7 +30,9 @@ def _prune_inside(op: Op, live: set[Value]) -> Op:
     blocks, inputs = [prune(block) for block in op.blocks], op.inputs
     if op.name == "scan":
         (body,) = blocks
-        kept = [i for i, x in enumerate(body.arguments) if i < op.params["carries"] or x in body.reads]
+        kept = [
+            i for i, x in enumerate(body.arguments) if i < op.params["carries"] or x in body.reads
+        ]
         blocks = [Block([body.arguments[i] for i in kept], body.ops, body.results)]
         inputs = [inputs[i] for i in kept]
     return dataclasses.replace(op, inputs=inputs, blocks=blocks)

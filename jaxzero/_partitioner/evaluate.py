@@ -92,7 +92,9 @@ class _Frame:
             axes = _varying(operands)
             operands = [vary(x, axes) for x in operands]
         results = local.run(*operands)
-        return results if local.gives is None or not self.checked else [*map(self.group.own, results)]
+        return (
+            results if local.gives is None or not self.checked else [*map(self.group.own, results)]
+        )
 
     def control_flow(self, task: Task, operands: list[Any]) -> list[Any]:
         op, count = task.op, len(task.op.inputs)
@@ -106,7 +108,9 @@ class _Frame:
             return [vary(x if axis is None else self.group.own(x), shared) for x, axis in pairs]
 
         def call(body: Schedule, arguments: Sequence[Any] = ()) -> list[Any]:
-            return typed(_Frame(self.group, self.checked, body, captured).run(arguments), body.gives)
+            return typed(
+                _Frame(self.group, self.checked, body, captured).run(arguments), body.gives
+            )
 
         if op.name == "cond":
             return lax.switch(operands[0], [functools.partial(call, body) for body in task.bodies])

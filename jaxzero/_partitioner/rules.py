@@ -51,7 +51,9 @@ def _without(axis: int, removed: Sequence[int]) -> int:
 
 def _elementwise(op: Op, axes: list[Axis], splitter: Splitter) -> Local | None:
     (out,) = op.outputs
-    held = [a for x, a in zip(op.inputs, axes, strict=True) if x.shape == out.shape and a is not None]
+    held = [
+        a for x, a in zip(op.inputs, axes, strict=True) if x.shape == out.shape and a is not None
+    ]
     usual = splitter(out.shape, out.dtype).axis
     axis = held[0] if held and usual not in held else usual
     if axis is None:

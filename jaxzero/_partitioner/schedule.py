@@ -102,7 +102,9 @@ def _control_flow(op: Op, axes: Mapping[Value, Axis], splitter: Splitter) -> Tas
 
 
 def _branches(op: Op, held: Mapping[Value, Axis], splitter: Splitter) -> Task:
-    offered = zip(*(schedule(block, held, splitter, None).gives for block in op.blocks), strict=True)
+    offered = zip(
+        *(schedule(block, held, splitter, None).gives for block in op.blocks), strict=True
+    )
     gives = [next((axis for axis in axes if axis is not None), None) for axes in offered]
     bodies = [schedule(block, held, splitter, gives) for block in op.blocks]
     return Task(op, [(x, held[x]) for x in op.inputs + op.captures], gives, bodies=bodies)

@@ -1,0 +1,85 @@
+"""The command line: `jaxzero plan` and `jaxzero export`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from jaxzero._cli import compare, units
+from jaxzero._cli.models import shapes_of
+from jaxzero.checkpoint._export import export
+
+_DTYPES = {
+    **dict.fromkeys(["bfloat16", "bf16"], jnp.dtype(jnp.bfloat16)),
+    **dict.fromkeys(["float16", "fp16"], jnp.dtype(jnp.float16)),
+    **dict.fromkeys(["float32", "fp32"], jnp.dtype(jnp.float32)),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="jaxzero", description="ZeRO for any optax optimizer.")
+    commands = parser.add_subparsers(required=True, metavar="{plan,export}")
+
+    plan = commands.add_parser("plan", help="compare the stages' memory for a model")
+    plan.set_defaults(run=_plan)
+    plan.add_argument(
+        "model",
+        help="a safetensors file, a folder of them or their index; a checkpoint; or a count, as 7.5B",
+    )
+    plan.add_argument("--devices", type=int, required=True, metavar="N")
+    plan.add_argument(
+        "--optimizer", default="adamw", metavar="NAME", help="of optax or optax.contrib (adamw)"
+    )
+    plan.add_argument(
+        "--memory", nargs="+", metavar="SIZE", help="of one device, as 80GB or 80 GiB"
+    )
+    plan.add_argument(
+        "--dtype", choices=_DTYPES, help="of the parameters (the file's, or bfloat16)"
+    )
+    plan.add_argument(
+        "--grad-dtype", choices=_DTYPES, default="float32", help="of held gradients (float32)"
+    )
+    plan.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+
+    out = commands.add_parser("export", help="write a checkpoint's weights as safetensors")
+    out.set_defaults(run=_export)
+    out.add_argument("directory")
+    out.add_argument("out", metavar="OUT.safetensors")
+    out.add_argument("--step", type=int, metavar="K", help="the default is the newest")
+    out.add_argument("--dtype", choices=_DTYPES, help="the default is the masters' float32")
+    return parser
+
+
+def _plan(args: argparse.Namespace) -> None:
+    if args.devices < 1:
+        raise ValueError(f"--devices {args.devices} is not valid. Pass 1 or more.")
+    memory = None if args.memory is None else units.parse_bytes(" ".join(args.memory))
+    params = shapes_of(args.model, args.devices, _DTYPES.get(args.dtype))
+    plans = compare.stages(params, args.devices, args.optimizer, _DTYPES[args.grad_dtype])
+    print((compare.as_json if args.json else compare.as_text)(plans, args.optimizer, memory))
+
+
+def _export(args: argparse.Namespace) -> None:
+    out = Path(args.out).expanduser()
+    step, count = export(args.directory, out, args.step, _DTYPES.get(args.dtype))
+    print(f"Wrote {count} weights of step {step} to {out}")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    jax.config.update("jax_platforms", "cpu")  # Leave the accelerators to whoever is training.
+    try:
+        args.run(args)
+    except (ValueError, OSError, ImportError) as error:
+        print("jaxzero:", *str(error).split(), file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,158 @@
+"""Will it fit? Memory and traffic from shapes alone."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import keystr
+from jax.typing import DTypeLike
+
+from jaxzero import _traffic
+from jaxzero._collectives import buckets_of
+from jaxzero._context import require
+from jaxzero._group import Group, locate
+from jaxzero._init import lay_out
+from jaxzero._optimizer import TracedUpdate, trace_with_loss
+from jaxzero._params import Params, is_trainable, require_params
+from jaxzero._report import Bucket, Fallback, Memory, Plan, Traffic, size
+from jaxzero._split import Split
+from jaxzero._stage3 import abstract_shares
+from jaxzero._state import Layout
+from jaxzero._zero import ZeroTransformation, engine_of
+
+
+def plan(tx: ZeroTransformation, params: Any, *, grad_dtype: DTypeLike = jnp.float32) -> Plan:
+    """The memory, buckets and traffic of training `params` with `tx`. Nothing is allocated.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxzero, optax
+        >>> mesh = jax.sharding.AbstractMesh((64,), ("data",))
+        >>> tx = jaxzero.zero(optax.adam(1e-3), "data", mesh=mesh)
+        >>> params = jax.ShapeDtypeStruct((64_000, 1000), jnp.bfloat16)
+        >>> jaxzero.plan(tx, params).memory.masters
+        4000000
+
+    Args:
+        tx: From `jaxzero.zero`. Its mesh may be an `AbstractMesh` of any size.
+        params: Arrays or `jax.ShapeDtypeStruct`s, whole or shares.
+        grad_dtype: The dtype of the gradients held between microbatches. `train_step` uses float32.
+    """
+    engine = engine_of(tx)
+    require_params(params)
+    require(jnp.issubdtype(grad_dtype, jnp.floating), "grad_dtype", grad_dtype, "a floating dtype")
+    group = locate(engine.context)
+    flat = abstract_shares(group, Params.of(params))
+    layout, init = lay_out(engine.optimizer, group, flat)
+    try:
+        update = trace_with_loss(engine.optimizer, flat, layout, init.shapes)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"The optimizer's update cannot be traced from gradients and a loss alone: {error}"
+        ) from error
+
+    arrays = [(slot.split, slot.dtype) for slot in layout.slots]
+    wanted = [x for x, flag in zip(arrays, update.wanted, strict=True) if flag]
+    moving = [i for i, flag in enumerate(update.moving) if flag]
+    gathered = [arrays[i] for i in moving]
+    transfers = [*_traffic.of_gradients(group, wanted), *_traffic.of_optimizer(group, update.plan)]
+    if group.context.stage < 3:
+        transfers += _traffic.of_gather(group, "parameters", gathered)
+    else:
+        transfers += _traffic.of_gather(group, "parameters, forward", arrays)
+        transfers += _traffic.of_gather(group, "parameters, backward", arrays)
+
+    state = [
+        (split, x.dtype)
+        for split, x in zip(layout.inner, jax.tree.leaves(init.shapes), strict=True)
+    ]
+    state += [(Split((3,), None, group.n), jnp.dtype("float32"))] * group.context.has_scaler
+    grads = [(split, jnp.dtype(grad_dtype)) for split, _ in wanted]
+    masters = [(slot.split, slot.seen_as) for slot in layout.slots if slot.has_master]
+    stage = group.context.stage
+    memory = Memory(
+        _bytes(arrays, stage >= 3),
+        _bytes(grads, stage >= 2),
+        _bytes(masters, True),
+        _bytes(state, True),
+    )
+    buckets = tuple(_buckets(group, [flat.names[i] for i in moving], gathered))
+    temporary = max((transfer.nbytes for transfer in transfers), default=0)
+    return Plan(
+        n=group.n,
+        stage=stage,
+        parameter_count=sum(split.size for split, _ in arrays),
+        memory=memory,
+        replicated=Memory(*(_bytes(part, False) for part in (arrays, grads, masters, state))),
+        buckets=buckets,
+        largest_temporary=temporary,
+        collectives=tuple(_totals(transfers)),
+        fallbacks=tuple(_fallbacks(update, flat, init.shapes)),
+        advice=tuple(_advice(group, layout, memory, buckets, temporary)),
+    )
+
+
+def _bytes(arrays: _traffic.Arrays, sharded: bool) -> int:
+    return sum((s.share_size if sharded else s.size) * dtype.itemsize for s, dtype in arrays)
+
+
+def _buckets(group: Group, names: list[str], arrays: _traffic.Arrays) -> Iterator[Bucket]:
+    splits, dtypes = [split for split, _ in arrays], [dtype for _, dtype in arrays]
+    for bucket in buckets_of(group, splits, dtypes):
+        elements = sum(splits[i].padded_size for i in bucket)
+        padding = elements - sum(splits[i].size for i in bucket)
+        yield Bucket(tuple(names[i] for i in bucket), dtypes[bucket[0]].name, elements, padding)
+
+
+def _totals(transfers: list[_traffic.Transfer]) -> Iterator[Traffic]:
+    sent = collections.defaultdict(list)
+    for transfer in transfers:
+        sent[transfer.kind, transfer.purpose].append(transfer.wire_bytes)
+    return (Traffic(kind, purpose, len(each), sum(each)) for (kind, purpose), each in sent.items())
+
+
+def _fallbacks(update: TracedUpdate, params: Params, state: Any) -> Iterator[Fallback]:
+    """Traces each gathered value back to the nearest argument, a parameter's if there is one."""
+    inner = [f"state{keystr(path)}" for path, _ in jax.tree.leaves_with_path(state)]
+    names = dict(zip(update.block.arguments, [*params.names, *inner, *params.names], strict=False))
+    for value, operation in update.plan.gathers():
+        queue, seen, found = collections.deque([value]), {value}, []
+        while queue and not (found and found[-1].startswith("params")):
+            x = queue.popleft()
+            found += [names[x]] if x in names else []
+            sources = x.source.inputs + x.source.captures if x.source else []
+            fresh = [source for source in sources if source.shape and source not in seen]
+            seen.update(fresh)
+            queue.extend(fresh)
+        leaf = next(
+            (name for name in found if name.startswith("params")),
+            found[0] if found else "a loop's value",
+        )
+        yield Fallback(operation, leaf, value.size)
+
+
+def _advice(
+    group: Group, layout: Layout, memory: Memory, buckets: tuple[Bucket, ...], temporary: int
+) -> Iterator[str]:
+    context = group.context
+    if group.n == 1:
+        yield "With one device along the axis, nothing is sharded."
+        return
+    largest = max(buckets, key=lambda bucket: bucket.elements, default=None)
+    grouped = (
+        largest is not None and len(largest.leaves) > 1 and context.group_bucket_size != "auto"
+    )
+    if grouped and temporary > max(memory.total / 4, 2**28):
+        yield f'One bucket needs a buffer of {size(temporary)}. Pass group_bucket_size="auto".'
+    if context.stage == 1 and memory.gradients > memory.total / 4:
+        yield f"Stage 1 holds {size(memory.gradients)} of whole gradients. Stage 2 holds 1/{group.n} of that."
+    if context.stage == 2 and memory.parameters > max(memory.total / 2, 2**30):
+        yield f"Whole parameters take {size(memory.parameters)}. Stage 3 holds 1/{group.n} of that."
+    trained = [slot.split for slot in layout.slots if is_trainable(slot.dtype)]
+    waste = sum(s.padded_size for s in trained) / max(1, sum(s.size for s in trained)) - 1
+    if waste > 0.02:
+        yield (
+            f"Padding adds {waste:.0%} to the state. Choose an N that divides the model's widths, "
+            "and put the other devices on a replica_axis."
+        )

@@ -1,0 +1,165 @@
+"""What `plan` returns, and how it prints."""
+
+import dataclasses
+import html
+from collections.abc import Sequence
+from typing import Any
+
+_MOST_ROWS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Bytes on one device. `gradients` are those held between microbatches."""
+
+    parameters: int
+    gradients: int
+    masters: int
+    optimizer_state: int
+
+    @property
+    def total(self) -> int:
+        return self.parameters + self.gradients + self.masters + self.optimizer_state
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """Parameters that travel together. `elements` includes `padding`."""
+
+    leaves: tuple[str, ...]
+    dtype: str
+    elements: int
+    padding: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Traffic:
+    """`count` collectives of one `kind`, and the bytes that one device sends for them on a ring."""
+
+    kind: str
+    purpose: str
+    count: int
+    wire_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Fallback:
+    """An `operation` of the optimizer for which `size` elements that come from `leaf` are gathered."""
+
+    operation: str
+    leaf: str
+    size: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """Memory and traffic of a sharded optimizer. It prints as a table. Activations are not counted.
+
+    Attributes:
+        n: The number of shares.
+        stage: The ZeRO stage.
+        parameter_count: The number of elements in the parameters.
+        memory: What one device holds from step to step.
+        replicated: The same for plain optax, with float32 masters and moments.
+        buckets: The buckets of the parameters that are updated.
+        largest_temporary: Bytes of the largest buffer of a collective, on top of `memory`.
+        collectives: What one step of one microbatch asks for, before the compiler merges any.
+        fallbacks: The optimizer's operations that cannot run on shares.
+        advice: Settings that waste memory, and what to do about them.
+    """
+
+    n: int
+    stage: int
+    parameter_count: int
+    memory: Memory
+    replicated: Memory
+    buckets: tuple[Bucket, ...]
+    largest_temporary: int
+    collectives: tuple[Traffic, ...]
+    fallbacks: tuple[Fallback, ...]
+    advice: tuple[str, ...]
+
+    @property
+    def bytes_per_device(self) -> int:
+        return self.memory.total
+
+    @property
+    def replicated_bytes_per_device(self) -> int:
+        return self.replicated.total
+
+    @property
+    def wire_bytes(self) -> int:
+        """Bytes that one device sends in a step."""
+        return sum(traffic.wire_bytes for traffic in self.collectives)
+
+    @property
+    def padding(self) -> float:
+        """The fraction of the buckets' elements that is padding."""
+        return sum(b.padding for b in self.buckets) / max(1, sum(b.elements for b in self.buckets))
+
+    def __repr__(self) -> str:
+        memory = memory_rows({f"Stage {self.stage}": self.memory, "Replicated": self.replicated})
+        buckets = [
+            [
+                f"{b.leaves[0]} and {len(b.leaves) - 1} more" if b.leaves[1:] else b.leaves[0],
+                b.dtype,
+                f"{b.elements:,}",
+                f"{b.padding:,}",
+            ]
+            for b in self.buckets
+        ]
+        traffic = [
+            [f"{t.kind} of {t.purpose}", f"{t.count:,}", size(t.wire_bytes)]
+            for t in self.collectives
+        ]
+        fallbacks = [[f"{f.operation} on {f.leaf}", f"{f.size:,}"] for f in self.fallbacks]
+        parts = [
+            f"{self.parameter_count:,} parameters on N={self.n} devices",
+            table(memory),
+            f"Activations are not counted. The largest temporary buffer adds {size(self.largest_temporary)}.",
+            _shortened(
+                [f"Buckets ({self.padding:.2%} padding)", "dtype", "elements", "padding"], buckets
+            ),
+            _shortened(["Collectives in a step", "count", "sent"], traffic),
+            _shortened(["Falls back on a gather", "elements"], fallbacks),
+            *(f"Advice: {line}" for line in self.advice),
+        ]
+        return "\n\n".join(filter(None, parts))
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+def size(count: float) -> str:
+    """Bytes in decimal units."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.2f} TB"
+
+
+def memory_rows(columns: dict[str, Memory]) -> list[list[str]]:
+    fields = [field.name for field in dataclasses.fields(Memory)] + ["total"]
+    rows = [
+        [name.replace("_", " "), *(size(getattr(m, name)) for m in columns.values())]
+        for name in fields
+    ]
+    return [["Per device", *columns], *rows]
+
+
+def table(rows: Sequence[Sequence[Any]]) -> str:
+    """Aligned text under a header, with the first column to the left and the rest to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    ]
+    return "\n".join([lines[0], "-" * (sum(widths) + 2 * len(widths) - 2), *lines[1:]])
+
+
+def _shortened(header: list[str], rows: list[list[str]]) -> str:
+    if len(rows) > _MOST_ROWS:
+        rest = [f"... {len(rows) - _MOST_ROWS + 1:,} more", *[""] * (len(header) - 1)]
+        rows = [*rows[: _MOST_ROWS - 1], rest]
+    return table([header, *rows]) if rows else ""

@@ -1,0 +1,11 @@
+"""Checkpoints that resume on any number of devices, at any stage. They need the extra `checkpoint`.
+
+The format is described in docs/checkpoints.md.
+"""
+
+from jaxzero.checkpoint._folder import latest_step
+from jaxzero.checkpoint._manifest import CheckpointError
+from jaxzero.checkpoint._restore import Restored, restore
+from jaxzero.checkpoint._save import SaveHandle, save
+
+__all__ = ["CheckpointError", "Restored", "SaveHandle", "latest_step", "restore", "save"]

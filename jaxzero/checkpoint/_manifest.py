@@ -1,0 +1,118 @@
+"""The file that says what a checkpoint holds, and lets damage be told from data."""
+
+import dataclasses
+import json
+import os
+import urllib.parse
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxzero._share import is_share
+
+FORMAT_VERSION = 1
+MANIFEST = "jaxzero.json"
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, is of a newer format, or belongs to another model or optimizer."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One stored array.
+
+    Attributes:
+        path: Its keys in the user's tree.
+        shape: Its true shape. For a random key, that of its raw words.
+        dtype: The dtype in which it is stored.
+        checksum: The sum of its words modulo 2**32, which neither padding nor sharding changes.
+        stands_for: The dtype of a master's parameter, or a random key's implementation.
+    """
+
+    path: list[str]
+    shape: list[int]
+    dtype: str
+    checksum: int
+    stands_for: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """`arrays` goes by section and then by name, and `files` gives each file's size."""
+
+    step: int
+    arrays: dict[str, dict[str, Entry]]
+    extra: Any
+    files: dict[str, int]
+
+
+def write(folder: Path, manifest: Manifest) -> None:
+    content = dataclasses.asdict(manifest)
+    document = {"format_version": FORMAT_VERSION, "crc32": _crc(content), "content": content}
+    with (folder / MANIFEST).open("w", encoding="utf-8") as file:
+        json.dump(document, file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read(folder: Path) -> Manifest:
+    try:
+        document = json.loads((folder / MANIFEST).read_bytes())
+        version = document["format_version"]
+        if version <= FORMAT_VERSION and document["crc32"] != _crc(document["content"]):
+            raise ValueError("its checksum is wrong")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = "is missing" if isinstance(error, FileNotFoundError) else f"is unreadable ({error})"
+        raise damaged(folder, f"{MANIFEST} {cause}") from error
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{folder} has format version {version}, which is newer than this jaxzero reads "
+            f"({FORMAT_VERSION}). Upgrade jaxzero."
+        )
+    content = document["content"]
+    arrays = {
+        section: {name: Entry(**entry) for name, entry in entries.items()}
+        for section, entries in content["arrays"].items()
+    }
+    return Manifest(content["step"], arrays, content["extra"], content["files"])
+
+
+def damaged(folder: Path, cause: str) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint {folder} is damaged: {cause}. Copy it again, or ask for an earlier step."
+    )
+
+
+def _crc(content: Any) -> int:
+    return zlib.crc32(json.dumps(content).encode())
+
+
+def key_of(entry: Any) -> Any:
+    """The index, key or attribute name in one entry of a JAX key path."""
+    return next((getattr(entry, a) for a in ("key", "idx", "name") if hasattr(entry, a)), entry)
+
+
+def name_of(path: list[str]) -> str:
+    """A path as a storage key that no other path has, whatever characters it holds."""
+
+    def escaped(part: str) -> str:
+        quoted = urllib.parse.quote(part, safe="")
+        return quoted if quoted.strip(".") else quoted.replace(".", "%2E") or "%"
+
+    return "/".join(map(escaped, path)) or "%"
+
+
+def leaves_by_path(tree: Any) -> list[tuple[list[str], Any]]:
+    """The leaves and shares of `tree`. A Flax variable has the same path as a bare array would."""
+
+    def is_box(node: Any) -> bool:
+        return hasattr(type(node), "get_metadata") and len(jax.tree.leaves(node)) == 1
+
+    pairs = jax.tree.leaves_with_path(tree, is_leaf=lambda x: is_share(x) or is_box(x))
+    return [
+        ([str(key_of(entry)) for entry in path], jax.tree.leaves(node, is_leaf=is_share)[0])
+        for path, node in pairs
+    ]
