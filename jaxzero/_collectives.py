@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxzero._buckets import fill_buckets
+from jaxzero._compat import varying_axes
 from jaxzero._context import Axes
 from jaxzero._group import Group
 from jaxzero._share import pad, take_share, unpad
@@ -121,7 +122,8 @@ def all_reduce(
 ) -> list[jax.Array]:
     """Applies `reduce` over `axes` to every array, a bucket at a time."""
     out = list(arrays)
-    sized = [(i, x.dtype, x.size) for i, x in enumerate(arrays)]
+    # Sharing a buffer with a varying array would type an invariant one as varying too.
+    sized = [(i, (x.dtype, varying_axes(x)), x.size) for i, x in enumerate(arrays)]
     for bucket in fill_buckets(sized, group.limits):
         if len(bucket) == 1:
             out[bucket[0]] = reduce(arrays[bucket[0]], axes)

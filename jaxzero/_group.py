@@ -41,6 +41,12 @@ class Group:
         return math.prod(self.mesh.shape[axis] for axis in self.context.data_axes)
 
     @property
+    def model_axes(self) -> frozenset[str]:
+        """The mesh's other axes, over which a model may be split."""
+        split = {axis for axis, size in self.mesh.shape.items() if size > 1}
+        return frozenset(split - set(self.context.data_axes))
+
+    @property
     def platform(self) -> str:
         return platform_of(self.mesh)
 

@@ -106,10 +106,8 @@ def placed_like(group: Group, new: jax.Array, old: jax.Array) -> jax.Array:
     """`new` with the sharding that `old` has over a model's own mesh axes."""
     if _is_typed_as_split(old):
         return jax.reshard(new, jax.typeof(old).sharding)
-    others = set(group.mesh.abstract_mesh.auto_axes) - set(group.context.data_axes)
-    if any(group.mesh.shape[axis] > 1 for axis in others) and new.ndim:
-        # Auto shardings are hidden while tracing. The compiler carries one across this select,
-        # and only then finds that it does nothing.
+    if group.model_axes & set(group.mesh.abstract_mesh.auto_axes) and new.ndim:
+        # Auto shardings are hidden while tracing. The compiler carries one across this select.
         new = lax.select(lax.optimization_barrier(True), new, old.astype(new.dtype))
     return new
 
@@ -154,6 +152,9 @@ def constrain(group: Group, x: jax.Array, spec: P) -> jax.Array:
     mesh = group.mesh.abstract_mesh
     if mesh.explicit_axes:
         x = _retyped(group, x, spec, frozenset(mesh.axis_names))
+    if not mesh.auto_axes and jax.sharding.get_abstract_mesh().empty:
+        # A reshard does not tell `jit` which devices to run on, and this does.
+        x = jax.shard_map(lambda x: x, mesh=group.mesh, in_specs=spec, out_specs=spec)(x)
     if mesh.auto_axes:
         entries = (tuple(a for a in _names(entry) if a in mesh.auto_axes) or None for entry in spec)
         x = lax.with_sharding_constraint(x, NamedSharding(group.mesh, P(*entries)))

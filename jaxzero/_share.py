@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxzero._compat import varying_axes
 from jaxzero._group import Group
 from jaxzero._split import Shape, Split, replace_at
 
@@ -76,6 +77,12 @@ class Share:
                 f"{name} is a share for N={self.n} devices and holds {self.data.shape}, but here "
                 f"N={group.n} and {wanted} is expected. Make it with this optimizer's "
                 "shard_params, and give shard_map tx.partition_specs(params) as its specs."
+            )
+        repeated = group.context.replica_axes + (group.axes if self.axis is None else ())
+        if isinstance(self.data, jax.Array) and varying_axes(self.data) & set(repeated):
+            raise ValueError(
+                f"{name} is a share that was cast to varying, so its gradient would be summed "
+                "twice. Leave out lax.pcast at stage 3: tx.gather does what is needed."
             )
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxzero import _collectives, _partitioner
 from jaxzero._compat import vary
@@ -95,52 +96,71 @@ def _dtype(x: Any) -> Any:
     return jax.dtypes.canonicalize_dtype(x.dtype) if is_array(x) else jnp.result_type(x)
 
 
-def gather(context: DistContext, tree: Any) -> Any:
+def gather(context: DistContext, tree: Any, activations: list[Any]) -> tuple[Any, list[Any]]:
+    """`tree` made whole no sooner than `activations` exist, and those, to be used from here on."""
     flat = Params.of(tree)
     shares = {name: x for name, x in zip(flat.names, flat.leaves, strict=True) if is_share(x)}
     if not shares:
-        return tree
+        return tree, activations
     group = locate(context)
     for name, share in shares.items():
         share.check_held_by(group, name)
     if any(isinstance(share, _Probe) for share in shares.values()):
         wholes = [jnp.zeros(share.shape, share.dtype) for share in shares.values()]
     else:
-        wholes = _gather(group, list(shares.values()))
+        wholes, activations = _gather(group, list(shares.values()), activations)
     found = iter(wholes)
-    return flat.tree(next(found) if is_share(x) else x for x in flat.leaves)
+    return flat.tree(next(found) if is_share(x) else x for x in flat.leaves), activations
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _gather(caller: Group, shares: list[Share]) -> list[jax.Array]:
+def _gather(caller: Group, shares: list[Share], activations: list[Any]) -> tuple[Any, Any]:
     splits, dtypes = [x.split for x in shares], [x.dtype for x in shares]
     views = [x.data.dtype for x in shares]
 
     def collect(group: Group, datas: list[Any]) -> list[jax.Array]:
-        narrow = [x.astype(dtype) for x, dtype in zip(datas, dtypes, strict=True)]
-        wholes = _collectives.gather(group, narrow, splits, to="varying")
+        wholes = _collectives.gather(group, datas, splits, to="varying")
         return [vary(x, group.context.data_axes) for x in wholes]
 
-    def outside(datas: list[Any]) -> list[jax.Array]:
-        return run_mapped(caller, collect, datas, [caller.sharding(s.axis).spec for s in splits])
-
     @jax.custom_vjp
-    def gathered(datas: list[Any], gates: list[Any]) -> list[jax.Array]:
-        return collect(caller, datas) if caller.mapped else outside(datas)
+    def gathered(datas: list[Any], gates: list[Any], activations: list[Any]) -> tuple[Any, Any]:
+        datas = [x.astype(dtype) for x, dtype in zip(datas, dtypes, strict=True)]
+        datas, activations = _together(datas, activations)
+        if caller.mapped:
+            return collect(caller, datas), activations
+        specs = [caller.sharding(split.axis).spec for split in splits]
+        return run_mapped(caller, collect, datas, specs), activations
 
-    def forward(datas: list[Any], gates: list[Any]) -> tuple[list[jax.Array], Any]:
-        plain, gates = jax.tree.map(lambda x: x.value, (datas, gates))
-        return gathered(plain, gates), {i: gates[i] for i, x in enumerate(datas) if x.perturbed}
+    def forward(datas: list[Any], gates: list[Any], activations: list[Any]) -> tuple[Any, Any]:
+        plain = jax.tree.map(lambda x: x.value, (datas, gates, activations))
+        return gathered(*plain), {i: plain[1][i] for i, x in enumerate(datas) if x.perturbed}
 
-    def backward(gates: dict[int, Any], cotangents: list[Any]) -> tuple[list[Any], None]:
-        zero = jax.custom_derivatives.SymbolicZero
-        live = [i for i in reversed(gates) if not isinstance(cotangents[i], zero)]
-        terms = [_through(gates[i], cotangents[i]) for i in live]
-        sums = dict(zip(live, _scatter(caller, terms, [splits[i] for i in live]), strict=True))
-        return [sums[i].astype(view) if i in sums else None for i, view in enumerate(views)], None
+    def backward(gates: dict[int, Any], cotangents: Any) -> tuple[list[Any], None, list[Any]]:
+        wholes, passed = jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, cotangents)
+        live = [i for i in reversed(gates) if wholes[i] is not None]
+        terms = [_through(gates[i], wholes[i]) for i in live]
+        scattered = _scatter(caller, terms, [splits[i] for i in live])
+        sums = dict(zip(live, scattered, strict=True))
+        if not caller.is_checked():  # Under checking, the tie would type every sum as varying.
+            sums, passed = _together(sums, passed)
+        grads = [sums[i].astype(view) if i in sums else None for i, view in enumerate(views)]
+        return grads, None, passed
 
     gathered.defvjp(forward, backward, symbolic_zeros=True)
-    return gathered([x.data for x in shares], [getattr(x, "gate", None) for x in shares])
+    if caller.mapped:
+        activations = [vary(x, caller.context.data_axes) for x in activations]
+    gates = [getattr(x, "gate", None) for x in shares]
+    return gathered([x.data for x in shares], gates, activations)
+
+
+def _together(weights: Any, activations: Any) -> tuple[Any, Any]:
+    """Neither is used before both exist.
+
+    Otherwise XLA gathers every layer at the start, and reduces every gradient at the end.
+    """
+    if not jax.tree.leaves(activations):
+        return weights, activations
+    return lax.optimization_barrier((weights, activations))
 
 
 def _through(gate: jax.Array | None, x: jax.Array) -> jax.Array:
@@ -160,30 +180,19 @@ def layer(context: DistContext, fn: Callable[..., Any]) -> Callable[..., Any]:
     def call(params: Any, *args: Any, **kwargs: Any) -> Any:
         leaves, treedef = jax.tree.flatten((args, kwargs))
         # Anything that is not an array, such as `train=True`, stays the Python value that it is.
-        arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
+        arrays = [x for x in leaves if isinstance(x, jax.Array)]
 
         @jax.checkpoint
-        def gather_and_call(params: Any, arrays: dict[int, Any]) -> Any:
-            params, arrays = _tied(params, arrays)
-            args, kwargs = treedef.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
-            return fn(gather(context, params), *args, **kwargs)
+        def gather_and_call(params: Any, arrays: list[Any]) -> Any:
+            params, arrays = gather(context, params, arrays)
+            tied = iter(arrays)
+            given = (next(tied) if isinstance(x, jax.Array) else x for x in leaves)
+            args, kwargs = treedef.unflatten(given)
+            return fn(params, *args, **kwargs)
 
         return gather_and_call(params, arrays)
 
     return call
-
-
-def _tied(params: Any, activations: dict[int, Any]) -> tuple[Any, dict[int, Any]]:
-    """Makes the gather wait for the activations, or XLA would gather every layer at the start."""
-    leaves, treedef = jax.tree.flatten(params, is_leaf=is_share)
-    datas = {i: x.data for i, x in enumerate(leaves) if is_share(x) and not isinstance(x, _Probe)}
-    if not datas or not activations:
-        return params, activations
-    datas, activations = lax.optimization_barrier((datas, activations))
-    tied = (
-        dataclasses.replace(x, data=datas[i]) if i in datas else x for i, x in enumerate(leaves)
-    )
-    return treedef.unflatten(tied), activations
 
 
 def require_gathered(loss_of: Callable[[Any], jax.Array], params: Params) -> None:

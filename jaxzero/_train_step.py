@@ -101,7 +101,9 @@ class TrainStep:
 
     def __init__(self, engine: Engine, objective: Objective) -> None:
         self._context, self._microbatches = engine.context, objective.microbatches
-        self._jitted = jax.jit(functools.partial(_step, engine, objective), donate_argnums=(0, 1))
+        self._jitted = jax.jit(
+            functools.partial(_step, engine, objective), donate_argnums=(0, 1), static_argnums=5
+        )
 
     def __call__(
         self, params: Any, state: Any, batch: Any, key: jax.Array | None = None, **inputs: Any
@@ -125,7 +127,15 @@ class TrainStep:
         require_params(params)
         inputs = as_tree_of_arrays(inputs, mapped=False)
         params, state, key, inputs = onto_mesh(group, (params, state, key, inputs))
-        return params, state, _split_batch(group, batch, self._microbatches), key, inputs
+        batch = _split_batch(group, batch, self._microbatches)
+        return params, state, batch, key, inputs, _auto_shardings(group, params)
+
+
+def _auto_shardings(group: Group, params: Any) -> tuple[Any, ...]:
+    """The parameters' shardings, if the compiler is free to change them and cause a recompile."""
+    if not group.model_axes or group.mesh.abstract_mesh.explicit_axes:
+        return ()
+    return tuple(x.sharding if is_concrete(x) else None for x in jax.tree.leaves(params))
 
 
 def _split_batch(group: Group, batch: Any, microbatches: int) -> Any:
@@ -183,7 +193,7 @@ def _loss(
 
 
 def _step(
-    engine: Engine, objective: Objective, params: Any, state: Any, batch: Any, key: Any, inputs: Any
+    engine: Engine, objective: Objective, params: Any, state: Any, batch: Any, key: Any, inputs: Any, shardings: tuple[Any, ...]
 ) -> tuple[Any, ZeroState, Metrics]:
     caller, flat = locate(engine.context), Params.of(params)
     _update.check_step(caller, state, flat)
@@ -199,14 +209,17 @@ def _step(
         return _device_step(engine, group, bound, flat.holding(weights), state, batch, key)
 
     # The compiler goes on partitioning the model over any other axes of the mesh.
-    manual = frozenset(a for a, size in caller.mesh.shape.items() if a in axes or size == 1)
+    manual = frozenset(caller.mesh.axis_names) - caller.model_axes
     moved, state, metrics = run_mapped(caller, on_device, leaves, specs, manual)
-    if manual != set(caller.mesh.axis_names):
+    params = _update.new_params(caller, flat, moved)
+    if caller.model_axes:
         pinned = zip(jax.tree.leaves(state), state.split_axes(), strict=True)
         state = jax.tree.structure(state).unflatten(
             constrain(caller, x, spec_of(caller.axes, axis)) for x, axis in pinned
         )
-    return _update.new_params(caller, flat, moved), state, metrics
+    if shardings and all(shardings):
+        params = jax.lax.with_sharding_constraint(params, jax.tree.structure(params).unflatten(shardings))
+    return params, state, metrics
 
 
 def _device_step(

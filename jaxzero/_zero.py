@@ -88,7 +88,7 @@ class ZeroTransformation(optax.GradientTransformationExtraArgs):
         Its transpose is the bucketed reduce-scatter. Whole parameters pass through, so one model
         serves every stage.
         """
-        return _stage3.gather(self.context, subtree)
+        return _stage3.gather(self.context, subtree, [])[0]
 
     def layer(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn(params, *args)`, with `params` gathered just in time and dropped afterwards.

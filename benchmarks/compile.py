@@ -1,0 +1,129 @@
+"""Compiles for H100s and TPUs ahead of time, with no device, and reports what would run.
+
+Each target needs its own environment, which `make bench-compile` sets up. It prints Markdown.
+"""
+
+import argparse
+import collections
+import math
+import os
+import re
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import Mesh
+
+from benchmarks import memory, peers
+from benchmarks.tables import markdown
+from benchmarks.trees import gpt_shapes
+
+# The topology, and the accelerator type that libtpu would otherwise ask a cloud server for.
+TPUS = {
+    "v5e-8": ("v5e:2x4", "v5litepod-8"),
+    "v5e-64": ("v5e:8x8", "v5litepod-64"),
+    "v5p-8": ("v5p:2x2x2", "v5p-16"),
+}
+H100 = {
+    "threads_per_block_limit": 1024,
+    "threads_per_warp": 32,
+    "shared_memory_per_block": 49152,
+    "shared_memory_per_block_optin": 232448,
+    "shared_memory_per_core": 233472,
+    "threads_per_core_limit": 2048,
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 65535,
+    "block_dim_limit_z": 65535,
+    "memory_bandwidth": 3352320000000,
+    "l2_cache_size": 52428800,
+    "clock_rate_ghz": 1.98,
+    "device_memory_size": 84978434048,
+    "registers_per_core_limit": 65536,
+    "registers_per_block_limit": 65536,
+}
+GPT_1_3B = gpt_shapes(layers=24, width=2048, vocabulary=50257, context=2048)
+
+
+def mesh_for(target: str) -> Mesh:
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 8)
+    if target == "cpu-8":
+        devices = jax.devices()
+    elif target == "h100-8":
+        info = " ".join(f"{name}: {value}" for name, value in H100.items())
+        config = (
+            f"gpu_device_info {{ {info} cuda_compute_capability {{ major: 9 }} }} "
+            'platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 } '
+            'device_description_str: "NVIDIA H100 80GB HBM3"'
+        )
+        devices = topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x8").devices
+    else:
+        devices = topologies.get_topology_desc(TPUS[target][0], "tpu").devices
+    return Mesh(np.array(devices), ("data",))
+
+
+def traffic(hlo: str, n: int) -> dict[str, dict[Any, tuple[str, int]]]:
+    """By kind, the dtype and whole-buffer bytes of each collective in compiled HLO."""
+    found: dict[str, dict[Any, tuple[str, int]]] = collections.defaultdict(dict)
+    pattern = r"= (\(.*?\)|\S+) (all-reduce|reduce-scatter|all-gather|all-to-all)(-start)?\("
+    computation = ""
+    for number, line in enumerate(hlo.splitlines()):
+        computation = line if line.endswith("{") else computation
+        if not (match := re.search(pattern, line)):
+            continue
+        arrays = re.findall(r"([a-z]+(\d+))\[([\d,]*)\]", match[1])
+        kind = match[2]
+        if match[3] and kind != "all-reduce":  # It returns its operands too, and those come first.
+            arrays = [array for array in arrays if array[2]]
+            arrays = arrays[len(arrays) // 2 :]
+        nbytes = sum(int(bits) // 8 * math.prod(map(int, filter(None, dims.split(",")))) for _, bits, dims in arrays)
+        nbytes *= n if kind == "reduce-scatter" else 1
+        if kind == "all-reduce" and "all-reduce-scatter" in computation:
+            kind = "reduce-scatter"  # How the TPU compiler writes a real one.
+        # It also repeats an overlapped collective in each of the fusions that advance it.
+        chain = re.search(r'chain_id="(\d+)"', line)
+        found[kind][chain[1] if chain else number] = (arrays[0][0], nbytes)
+    return found
+
+
+def optimizer_step(mesh: Mesh, only: list[str]) -> str:
+    kinds = ["reduce-scatter", "all-to-all", "all-reduce", "all-gather"]
+    rows = [["", "temporary MB", *kinds, "gathered as", "wire MB"]]
+    for name in only or ["jit with annotations", peers.AUTO, peers.WIRE16, peers.DEFAULT]:
+        peer = peers.PEERS[name](mesh, GPT_1_3B)
+        arguments = (*peers.abstract_arguments(peer, mesh, GPT_1_3B), peers.stacked_shapes(mesh, GPT_1_3B))
+        compiled = peer.step.lower(*arguments).compile()
+        found = traffic(compiled.as_text(), mesh.size)
+        nbytes = {kind: sum(size for _, size in found[kind].values()) for kind in kinds}
+        wire = (sum(nbytes.values()) + nbytes["all-reduce"]) * (1 - 1 / mesh.size)
+        rows.append(
+            [
+                name,
+                f"{peers.memory_of(compiled)['temporary_bytes'] / 1e6:,.0f}",
+                *(f"{len(found[k])} ({nbytes[k] / 1e6:,.0f} MB)" if found[k] else "" for k in kinds),
+                ", ".join(sorted({dtype for dtype, _ in found["all-gather"].values()})),
+                f"{wire / 1e6:,.0f}",
+            ]
+        )
+        print(rows[-1], file=sys.stderr)
+    return markdown(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["step", "memory"], help="the optimizer's step, or a whole one's peak")
+    parser.add_argument("target", choices=["cpu-8", "h100-8", *TPUS])
+    parser.add_argument("--only", nargs="+", default=[], metavar="PEER")
+    args = parser.parse_args()
+    if args.target in TPUS:
+        os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost", TPU_ACCELERATOR_TYPE=TPUS[args.target][1])
+    report = optimizer_step if args.what == "step" else memory.peaks
+    print(f"### {args.what}, {args.target}, JAX {jax.__version__}\n\n{report(mesh_for(args.target), args.only)}\n")
+
+
+if __name__ == "__main__":
+    main()

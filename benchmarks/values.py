@@ -1,0 +1,27 @@
+"""Seeded values and a fingerprint of the result, in NumPy alone so that PyTorch can share them."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+CHECKED_STEPS = 2
+
+
+def values(shape: tuple[int, ...], leaf: int, rank: int | None = None) -> np.ndarray:
+    """A leaf's first weights, or with a `rank` that device's gradient. Bf16 holds them exactly."""
+    rng = np.random.default_rng([leaf, 0 if rank is None else rank + 1])
+    pattern = rng.integers(-31, 32, min(math.prod(shape), 100_003)).astype(np.float32) / 512
+    return np.resize(pattern, shape)
+
+
+def fingerprint(leaves: Iterable[np.ndarray]) -> list[float]:
+    """A few weights from all over every leaf."""
+    picks = (x.reshape(-1)[np.linspace(0, x.size - 1, 16).astype(int)] for x in leaves)
+    return np.concatenate([x.astype(np.float32) for x in picks]).tolist()
+
+
+def require_same(name: str, ours: list[float], reference: list[float]) -> None:
+    """Allows for bf16's rounding, which is under a twentieth of what the checked steps move."""
+    if (gap := np.abs(np.subtract(ours, reference)).max()) > 1e-3:
+        raise SystemExit(f"{name} reached other weights than replicated optax, by up to {gap}.")

@@ -1,0 +1,86 @@
+"""Runs a script as several local processes that talk over loopback.
+
+    python examples/launch.py --processes 2 --devices 2 examples/train_lm.py --steps 100
+
+The script calls `join()` before it uses JAX. The same call serves under Slurm and on a TPU pod.
+"""
+
+import argparse
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+GRACE_SECONDS = 30
+
+
+def join(cpu_devices: int = 4) -> None:
+    """Joins the other processes, if there are any. With no accelerator, makes CPU devices."""
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", cpu_devices)))
+    if "LAUNCH_RANK" in os.environ:
+        address = os.environ["LAUNCH_ADDRESS"]
+        size, rank = int(os.environ["LAUNCH_SIZE"]), int(os.environ["LAUNCH_RANK"])
+        jax.distributed.initialize(
+            address, size, rank, coordinator_bind_address=address, heartbeat_timeout_seconds=20
+        )
+    elif int(os.environ.get("SLURM_NTASKS", 1)) > 1 or "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+        jax.distributed.initialize()
+
+
+def start(command: Sequence[str], processes: int, devices: int, **options: object) -> list[subprocess.Popen]:
+    """Starts `python *command` once for each rank. `options` go to `subprocess.Popen`."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "LAUNCH_ADDRESS": address,
+        "LAUNCH_SIZE": str(processes),
+    }
+    return [
+        subprocess.Popen([sys.executable, *command], env=shared | {"LAUNCH_RANK": str(rank)}, **options)
+        for rank in range(processes)
+    ]
+
+
+def wait(workers: list[subprocess.Popen]) -> int:
+    """The worst exit status. Once one worker has failed, the rest get a while to notice."""
+    deadline = float("inf")
+    while None in (statuses := [worker.poll() for worker in workers]):
+        if any(statuses):
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        if time.monotonic() > deadline:
+            for worker in workers:
+                worker.kill()
+        time.sleep(0.1)
+    return max(status if status >= 0 else 128 - status for status in statuses)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--processes", "-n", type=int, default=2)
+    parser.add_argument("--devices", type=int, default=2, help="CPU devices in each process")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="a script and its arguments")
+    args = parser.parse_args()
+    if not args.command or min(args.processes, args.devices) < 1:
+        parser.error("give a script to run, and at least one process and one device")
+    # In sessions of their own the workers hear Ctrl-C once, from here, and not from the terminal too.
+    workers = start(args.command, args.processes, args.devices, start_new_session=True)
+
+    def forward(number: int, frame: object) -> None:
+        for worker in workers:
+            worker.send_signal(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, forward)
+    return wait(workers)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,102 @@
+"""Trains a small GPT on text, with its optimizer sharded over every device."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import launch
+import loop
+import numpy as np
+from corpus import Corpus, read_text
+from gpt import GPT
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import jaxzero
+
+ROWS = 32
+
+
+def sharded_step(loss_fn: Callable[..., jax.Array], tx: jaxzero.ZeroTransformation, params: Any) -> loop.Step:
+    """A whole data-parallel step at stage 1 or 2. This is the part to lift into your own code."""
+    specs = tx.partition_specs(jax.eval_shape(tx.init, params))
+
+    @jax.jit(donate_argnums=(0, 1))
+    @jax.shard_map(mesh=tx.context.mesh, in_specs=(P(), specs, P("data")), out_specs=(P(), specs, P()))
+    def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array]:
+        # Marked as varying, the parameters get this device's own gradient. `tx.step` reduces it.
+        local = jax.lax.pcast(params, "data", to="varying")
+        loss, grads = jax.value_and_grad(loss_fn)(local, batch)
+        params, state = tx.step(grads, state, params)
+        return params, state, jax.lax.pmean(loss, "data")
+
+    return step
+
+
+def ready_made_step(loss_fn: Callable[..., jax.Array], tx: jaxzero.ZeroTransformation, microbatches: int) -> loop.Step:
+    """The same in one call, which also does accumulation, loss scaling and stage 3."""
+    train_step = jaxzero.train_step(loss_fn, tx, microbatches=microbatches)
+
+    def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array]:
+        params, state, metrics = train_step(params, state, batch)
+        return params, state, metrics.loss
+
+    return step
+
+
+def main() -> None:
+    parser = loop.arguments(__doc__, steps=400)
+    parser.add_argument("--stage", type=int, choices=[1, 2, 3], default=2)
+    parser.add_argument("--microbatches", type=loop.positive, default=1)
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16",
+        type=lambda name: {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(name, name))
+    args = parser.parse_args()
+    plain_model = GPT()
+    corpus = Corpus(np.frombuffer(read_text(args.text).encode(), np.uint8), plain_model.context)
+
+    launch.join()
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    optimizer = loop.adamw(4e-3, args.steps)
+    tx = jaxzero.zero(
+        optimizer,
+        "data",
+        mesh=mesh,
+        stage=args.stage,
+        group_bucket_size="auto",
+        loss_scale="dynamic" if args.dtype == "float16" else None,
+    )
+    model = dataclasses.replace(plain_model, layer=tx.layer) if args.stage == 3 else plain_model
+    initial = jax.device_get(jax.jit(functools.partial(model.init, dtype=args.dtype))(jax.random.key(0)))
+    params = tx.shard_params(initial)
+    count = sum(x.size for x in jax.tree.leaves(initial))
+    loop.say(f"{count:,} {args.dtype} parameters, stage {args.stage}, {mesh.size} {jax.default_backend()} devices")
+
+    if args.stage < 3 and args.microbatches == 1 and args.dtype != "float16":
+        step = sharded_step(model.loss, tx, params)
+    else:
+        step = ready_made_step(model.loss, tx, args.microbatches)
+    run = loop.Loop(args, mesh, corpus, rows=ROWS + -ROWS % (mesh.size * args.microbatches))
+    params, state, losses = run.train(tx, step, params)
+
+    held_out = run.on_mesh(corpus.held_out(4 * run.rows))
+    loop.say(f"Held-out loss: {float(jax.jit(model.loss)(params, held_out)):.4f} nats a byte")
+    sample = jax.jit(lambda p: model.sample(p, jnp.asarray(corpus.held[: model.context]), jax.random.key(1), 200))
+    text = bytes(sample(params).tolist()).decode(errors="replace")
+    loop.say("\nSample:\n" + "".join(c if c.isprintable() or c == "\n" else " " for c in text) + "\n")
+
+    plain = run.plain_state(optimizer, initial)
+    loop.say(f"{'Bytes on each device':22}{'parameters':>12}{'state':>12}")
+    loop.say(f"{'jaxzero':22}{loop.device_bytes(params):12,}{loop.device_bytes(state):12,}")
+    whole = sum(x.nbytes for x in jax.tree.leaves(initial))
+    kept = plain[1] if args.dtype == "float32" else plain  # Float32 needs no masters.
+    loop.say(f"{'plain optax':22}{whole:12,}{loop.device_bytes(kept):12,}")
+    if args.compare:
+        theirs = run.compare(optimizer, plain_model.loss, initial, losses)
+        loop.say(f"Held-out loss of replicated optax: {float(jax.jit(plain_model.loss)(theirs, held_out)):.4f}")
+
+
+if __name__ == "__main__":
+    main()
