@@ -60,7 +60,9 @@ def mesh_for(target: str) -> Mesh:
             'platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 } '
             'device_description_str: "NVIDIA H100 80GB HBM3"'
         )
-        devices = topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x8").devices
+        devices = topologies.get_topology_desc(
+            "h100", "cuda", target_config=config, topology="1x1x8"
+        ).devices
     else:
         devices = topologies.get_topology_desc(TPUS[target][0], "tpu").devices
     return Mesh(np.array(devices), ("data",))
@@ -80,7 +82,10 @@ def traffic(hlo: str, n: int) -> dict[str, dict[Any, tuple[str, int]]]:
         if match[3] and kind != "all-reduce":  # It returns its operands too, and those come first.
             arrays = [array for array in arrays if array[2]]
             arrays = arrays[len(arrays) // 2 :]
-        nbytes = sum(int(bits) // 8 * math.prod(map(int, filter(None, dims.split(",")))) for _, bits, dims in arrays)
+        nbytes = sum(
+            int(bits) // 8 * math.prod(map(int, filter(None, dims.split(","))))
+            for _, bits, dims in arrays
+        )
         nbytes *= n if kind == "reduce-scatter" else 1
         if kind == "all-reduce" and "all-reduce-scatter" in computation:
             kind = "reduce-scatter"  # How the TPU compiler writes a real one.
@@ -95,7 +100,10 @@ def optimizer_step(mesh: Mesh, only: list[str]) -> str:
     rows = [["", "temporary MB", *kinds, "gathered as", "wire MB"]]
     for name in only or ["jit with annotations", peers.AUTO, peers.WIRE16, peers.DEFAULT]:
         peer = peers.PEERS[name](mesh, GPT_1_3B)
-        arguments = (*peers.abstract_arguments(peer, mesh, GPT_1_3B), peers.stacked_shapes(mesh, GPT_1_3B))
+        arguments = (
+            *peers.abstract_arguments(peer, mesh, GPT_1_3B),
+            peers.stacked_shapes(mesh, GPT_1_3B),
+        )
         compiled = peer.step.lower(*arguments).compile()
         found = traffic(compiled.as_text(), mesh.size)
         nbytes = {kind: sum(size for _, size in found[kind].values()) for kind in kinds}
@@ -104,7 +112,10 @@ def optimizer_step(mesh: Mesh, only: list[str]) -> str:
             [
                 name,
                 f"{peers.memory_of(compiled)['temporary_bytes'] / 1e6:,.0f}",
-                *(f"{len(found[k])} ({nbytes[k] / 1e6:,.0f} MB)" if found[k] else "" for k in kinds),
+                *(
+                    f"{len(found[k])} ({nbytes[k] / 1e6:,.0f} MB)" if found[k] else ""
+                    for k in kinds
+                ),
                 ", ".join(sorted({dtype for dtype, _ in found["all-gather"].values()})),
                 f"{wire / 1e6:,.0f}",
             ]
@@ -115,14 +126,22 @@ def optimizer_step(mesh: Mesh, only: list[str]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["step", "memory"], help="the optimizer's step, or a whole one's peak")
+    parser.add_argument(
+        "what", choices=["step", "memory"], help="the optimizer's step, or a whole one's peak"
+    )
     parser.add_argument("target", choices=["cpu-8", "h100-8", *TPUS])
     parser.add_argument("--only", nargs="+", default=[], metavar="PEER")
     args = parser.parse_args()
     if args.target in TPUS:
-        os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost", TPU_ACCELERATOR_TYPE=TPUS[args.target][1])
+        os.environ.update(
+            TPU_SKIP_MDS_QUERY="1",
+            TPU_WORKER_HOSTNAMES="localhost",
+            TPU_ACCELERATOR_TYPE=TPUS[args.target][1],
+        )
     report = optimizer_step if args.what == "step" else memory.peaks
-    print(f"### {args.what}, {args.target}, JAX {jax.__version__}\n\n{report(mesh_for(args.target), args.only)}\n")
+    print(
+        f"### {args.what}, {args.target}, JAX {jax.__version__}\n\n{report(mesh_for(args.target), args.only)}\n"
+    )
 
 
 if __name__ == "__main__":

@@ -90,7 +90,11 @@ def fully_sharded(mesh: Mesh, shapes: Any) -> tuple[Any, Any]:
     split, by_batch = peers.on(mesh, specs), peers.on(mesh, P("data"))
     state = jax.eval_shape(peers.plain_init, shapes)
     inner = optax.tree_map_params(
-        peers.OPTIMIZER, lambda _, s: s, state[1], split, transform_non_params=lambda _: peers.on(mesh, P())
+        peers.OPTIMIZER,
+        lambda _, s: s,
+        state[1],
+        split,
+        transform_non_params=lambda _: peers.on(mesh, P()),
     )
 
     def layer(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,7 +103,9 @@ def fully_sharded(mesh: Mesh, shapes: Any) -> tuple[Any, Any]:
 
     def step(params: Any, state: Any, rows: jax.Array) -> Any:
         batches = rows.reshape(mesh.size, MICROBATCHES, -1).swapaxes(0, 1)
-        grads = accumulated(layer, params, batches, lambda x: lax.with_sharding_constraint(x, split))
+        grads = accumulated(
+            layer, params, batches, lambda x: lax.with_sharding_constraint(x, split)
+        )
         return peers.plain_step(state, grads)
 
     shardings = (split, (split, inner))
@@ -111,14 +117,18 @@ def staged(mesh: Mesh, shapes: Any, **settings: Any) -> tuple[Any, Any]:
     stacked = {name: name == "blocks" and isinstance(part, dict) for name, part in shapes.items()}
     params = tx.shard_params(shapes, stacked=stacked)
     arguments = (params, jax.eval_shape(tx.init, params))
-    step = jaxzero.train_step(lambda p, rows: loss_of(tx.layer, p, rows), tx, microbatches=MICROBATCHES)
+    step = jaxzero.train_step(
+        lambda p, rows: loss_of(tx.layer, p, rows), tx, microbatches=MICROBATCHES
+    )
     return step, peers.abstract(arguments, peers.on(mesh, tx.partition_specs(arguments)))
 
 
 def steps(mesh: Mesh, shapes: Any) -> dict[str, Callable[[], tuple[Any, Any]]]:
     found = {"replicated optax": lambda: replicated(mesh, shapes)}
     for stage in (1, 2, 3):
-        found[f"stage {stage}"] = lambda s=stage: staged(mesh, shapes, stage=s, group_bucket_size="auto")
+        found[f"stage {stage}"] = lambda s=stage: staged(
+            mesh, shapes, stage=s, group_bucket_size="auto"
+        )
     for stage in (2, 3):
         found[f"stage {stage}, default buckets"] = lambda s=stage: staged(mesh, shapes, stage=s)
     return found | {FSDP: lambda: fully_sharded(mesh, shapes)}
@@ -139,10 +149,14 @@ def peaks(mesh: Mesh, only: list[str]) -> str:
         for name, make in steps(mesh, shapes).items():
             if name in only or not set(only) - set(forms):
                 step, arguments = make()
-                peak = peers.memory_of(step.lower(*arguments, batch_shape(mesh)).compile())["peak_bytes"]
+                peak = peers.memory_of(step.lower(*arguments, batch_shape(mesh)).compile())[
+                    "peak_bytes"
+                ]
                 columns.setdefault(name, []).append(f"{peak / count:.2f}")
                 print(form, name, columns[name][-1], file=sys.stderr)
-    return markdown([["bytes per parameter", *forms], *([name, *row] for name, row in columns.items())])
+    return markdown(
+        [["bytes per parameter", *forms], *([name, *row] for name, row in columns.items())]
+    )
 
 
 def main() -> None:
@@ -153,7 +167,9 @@ def main() -> None:
     def filled(x: jax.ShapeDtypeStruct) -> jax.Array:
         return jax.device_put((rng.random(x.shape) / 50).astype(x.dtype), x.sharding)
 
-    rows = jax.device_put(rng.integers(2048, size=batch_shape(mesh).shape), batch_shape(mesh).sharding)
+    rows = jax.device_put(
+        rng.integers(2048, size=batch_shape(mesh).shape), batch_shape(mesh).sharding
+    )
     for name in ("stage 3", FSDP):
         step, arguments = makers[name]()
         running[name] = step, tmap(filled, arguments), []
@@ -162,7 +178,9 @@ def main() -> None:
             started = time.perf_counter()
             arguments = jax.block_until_ready(step(*arguments, rows))[:2]
             running[name] = step, arguments, [*seconds, time.perf_counter() - started]
-    medians = ([name, f"{1e3 * statistics.median(run[2][1:]):,.0f}"] for name, run in running.items())
+    medians = (
+        [name, f"{1e3 * statistics.median(run[2][1:]):,.0f}"] for name, run in running.items()
+    )
     print(markdown([["6 layers of width 256, 8 CPU devices", "ms"], *medians]))
 
 

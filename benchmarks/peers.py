@@ -74,7 +74,9 @@ def replicated(mesh: Mesh, shapes: Any, grad_fn: Any = None) -> Peer:
     def step(params: Any, state: Any, grads: Any) -> Any:
         return plain_step(state, lax.pmean(optax.tree.cast(grads, jnp.float32), "data"))
 
-    return Peer(jax.jit(plain_init, out_shardings=on(mesh, P())), mapped(mesh, P(), step, grad_fn), P())
+    return Peer(
+        jax.jit(plain_init, out_shardings=on(mesh, P())), mapped(mesh, P(), step, grad_fn), P()
+    )
 
 
 def annotated(mesh: Mesh, shapes: Any, grad_fn: Any = None) -> Peer:
@@ -83,13 +85,17 @@ def annotated(mesh: Mesh, shapes: Any, grad_fn: Any = None) -> Peer:
     shardings = on(mesh, specs)
 
     def step(params: Any, state: Any, data: Any) -> Any:
-        grads = grad_fn(params, data) if grad_fn else tmap(lambda g: g.mean(0, dtype=jnp.float32), data)
+        grads = (
+            grad_fn(params, data) if grad_fn else tmap(lambda g: g.mean(0, dtype=jnp.float32), data)
+        )
         grads = lax.with_sharding_constraint(optax.tree.cast(grads, jnp.float32), shardings[0])
         params, state = plain_step(state, grads)
         return lax.with_sharding_constraint(params, shardings[0]), state  # Cast, then gather.
 
     outputs = (on(mesh, P()), shardings)
-    return Peer(jax.jit(plain_init, out_shardings=shardings), donating(step, out_shardings=outputs), specs)
+    return Peer(
+        jax.jit(plain_init, out_shardings=shardings), donating(step, out_shardings=outputs), specs
+    )
 
 
 def per_leaf(mesh: Mesh, shapes: Any) -> Peer:
@@ -98,23 +104,34 @@ def per_leaf(mesh: Mesh, shapes: Any) -> Peer:
 
     def scatter(g: jax.Array) -> jax.Array:
         axis = even_axis(g.shape, mesh.size)
-        return lax.psum_scatter(g.astype(jnp.float32), "data", scatter_dimension=axis, tiled=True) / mesh.size
+        return (
+            lax.psum_scatter(g.astype(jnp.float32), "data", scatter_dimension=axis, tiled=True)
+            / mesh.size
+        )
 
     def gather(share: jax.Array, like: jax.Array) -> jax.Array:
         axis = even_axis(like.shape, mesh.size)
-        return lax.all_gather(share.view(jnp.uint16), "data", axis=axis, tiled=True).view(like.dtype)
+        return lax.all_gather(share.view(jnp.uint16), "data", axis=axis, tiled=True).view(
+            like.dtype
+        )
 
     def step(params: Any, state: Any, grads: Any) -> Any:
         shares, state = plain_step(state, tmap(scatter, grads))
         return tmap(gather, shares, params), state
 
-    return Peer(jax.jit(plain_init, out_shardings=on(mesh, specs)), mapped(mesh, specs, step), specs)
+    return Peer(
+        jax.jit(plain_init, out_shardings=on(mesh, specs)), mapped(mesh, specs, step), specs
+    )
 
 
 def sharded(mesh: Mesh, shapes: Any, grad_fn: Any = None, **settings: Any) -> Peer:
     tx = jaxzero.zero(OPTIMIZER, "data", mesh=mesh, **settings)
     specs = tx.partition_specs(jax.eval_shape(tx.init, shapes))
-    return Peer(tx.init, mapped(mesh, specs, lambda params, state, grads: tx.step(grads, state, params), grad_fn), specs)
+    return Peer(
+        tx.init,
+        mapped(mesh, specs, lambda params, state, grads: tx.step(grads, state, params), grad_fn),
+        specs,
+    )
 
 
 def floor_shapes(shapes: Any, chunk: int, dtype: Any) -> list[jax.ShapeDtypeStruct]:
@@ -142,7 +159,9 @@ def floor(mesh: Mesh, shapes: Any) -> Peer:
         shares, state = plain_step(state, tmap(scatter, grads))
         return [lax.all_gather(x.view(jnp.uint16), "data", tiled=True) for x in shares], state
 
-    return Peer(jax.jit(plain_init, out_shardings=on(mesh, specs)), mapped(mesh, specs, step), specs)
+    return Peer(
+        jax.jit(plain_init, out_shardings=on(mesh, specs)), mapped(mesh, specs, step), specs
+    )
 
 
 AUTO, WIRE16, DEFAULT = "jaxzero auto", "jaxzero auto, all_to_all", "jaxzero default"
@@ -170,7 +189,9 @@ def abstract(tree: Any, shardings: Any) -> Any:
 
 def stacked_shapes(mesh: Mesh, shapes: Any) -> Any:
     """One gradient for each device."""
-    return abstract(tmap(lambda x: x.update(shape=(mesh.size, *x.shape)), shapes), on(mesh, P("data")))
+    return abstract(
+        tmap(lambda x: x.update(shape=(mesh.size, *x.shape)), shapes), on(mesh, P("data"))
+    )
 
 
 def abstract_arguments(peer: Peer, mesh: Mesh, shapes: Any) -> tuple[Any, Any]:

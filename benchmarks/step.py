@@ -49,9 +49,18 @@ def filled(mesh: Mesh, shapes: Any, stacked: bool) -> Any:
 
 def optimizer_entrants(mesh: Mesh, shapes: Any) -> dict[str, Entrant]:
     def entrant(peer: peers.Peer, params: Any, grads: Any, checked: bool) -> Entrant:
-        return Entrant(peer, params, lambda: filled(mesh, params, False), lambda: filled(mesh, grads, True), checked)
+        return Entrant(
+            peer,
+            params,
+            lambda: filled(mesh, params, False),
+            lambda: filled(mesh, grads, True),
+            checked,
+        )
 
-    entrants = {name: entrant(make(mesh, shapes), shapes, shapes, True) for name, make in peers.PEERS.items()}
+    entrants = {
+        name: entrant(make(mesh, shapes), shapes, shapes, True)
+        for name, make in peers.PEERS.items()
+    }
     for name, dtype in (("floor", jnp.float32), ("floor, all_to_all", jnp.uint16)):
         params, grads = (peers.floor_shapes(shapes, 2**20, d) for d in (jnp.uint16, dtype))
         entrants[name] = entrant(peers.floor(mesh, params), params, grads, False)
@@ -69,7 +78,10 @@ def training_entrants(mesh: Mesh) -> dict[str, Entrant]:
 
     makers = {name: make for name, make in peers.PEERS.items() if make is not peers.per_leaf}
     made = {name: make(mesh, initial, jax.grad(model.loss)) for name, make in makers.items()}
-    return {name: Entrant(peer, initial, placed(initial, P()), placed(rows, P("data"))) for name, peer in made.items()}
+    return {
+        name: Entrant(peer, initial, placed(initial, P()), placed(rows, P("data")))
+        for name, peer in made.items()
+    }
 
 
 def measure(mesh: Mesh, entrants: dict[str, Entrant], exact: bool) -> dict[str, dict[str, Any]]:
@@ -81,11 +93,15 @@ def measure(mesh: Mesh, entrants: dict[str, Entrant], exact: bool) -> dict[str, 
             result, params, data = results[name], entrant.params(), entrant.data()
             state = jax.block_until_ready(entrant.peer.init(params))
             if name not in compiled:
-                jax.clear_caches()
                 started = time.perf_counter()
                 compiled[name] = entrant.peer.step.lower(params, state, data).compile()
-                result |= {"compile_seconds": time.perf_counter() - started, **peers.memory_of(compiled[name])}
-                result["state_bytes"] = sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(state))
+                result |= {
+                    "compile_seconds": time.perf_counter() - started,
+                    **peers.memory_of(compiled[name]),
+                }
+                result["state_bytes"] = sum(
+                    x.addressable_data(0).nbytes for x in jax.tree.leaves(state)
+                )
 
             def timed(name: str = name, data: Any = data) -> float:
                 nonlocal params, state
@@ -95,31 +111,32 @@ def measure(mesh: Mesh, entrants: dict[str, Entrant], exact: bool) -> dict[str, 
 
             warm = [timed() for _ in range(CHECKED_STEPS)][-1]
             if entrant.checked and "weights" not in result:
-                result["weights"] = fingerprint(np.array(x.addressable_data(0)) for x in jax.tree.leaves(params))
-            count = int(multihost_utils.process_allgather(max(2, int(SECONDS_A_ROUND / warm))).min())
+                result["weights"] = fingerprint(
+                    np.array(x.addressable_data(0)) for x in jax.tree.leaves(params)
+                )
+            count = int(
+                multihost_utils.process_allgather(max(2, int(SECONDS_A_ROUND / warm))).min()
+            )
             result["seconds"] += [timed() for _ in range(count)]
             params = state = data = timed = None
 
     reference = results["replicated optax"]["weights"]
     for name, result in results.items():
-        ours = result.get("weights", reference)
         # Adam turns a gradient that is nothing but rounding into a full step, and a model has some.
-        agree = np.abs(np.subtract(ours, reference)) <= 1e-3
-        require_same(name, ours if exact or agree.mean() < 0.9 else reference, reference)
+        require_same(name, result.get("weights", reference), reference, share=1 if exact else 0.9)
     return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=[*WORKLOADS, "train"])
-    parser.add_argument("--only", nargs="+", default=[], help="peers to time beside replicated optax")
     args = parser.parse_args()
     launch.join()
     mesh = Mesh(np.array(jax.devices()), ("data",))
     training = args.workload == "train"
-    entrants = training_entrants(mesh) if training else optimizer_entrants(mesh, WORKLOADS[args.workload])
-    if args.only:
-        entrants = {name: entrants[name] for name in ["replicated optax", *args.only]}
+    entrants = (
+        training_entrants(mesh) if training else optimizer_entrants(mesh, WORKLOADS[args.workload])
+    )
     results = measure(mesh, entrants, exact=not training)
     if jax.process_index() == 0:
         print(json.dumps(results))

@@ -21,7 +21,8 @@ def fingerprint(leaves: Iterable[np.ndarray]) -> list[float]:
     return np.concatenate([x.astype(np.float32) for x in picks]).tolist()
 
 
-def require_same(name: str, ours: list[float], reference: list[float]) -> None:
-    """Allows for bf16's rounding, which is under a twentieth of what the checked steps move."""
-    if (gap := np.abs(np.subtract(ours, reference)).max()) > 1e-3:
-        raise SystemExit(f"{name} reached other weights than replicated optax, by up to {gap}.")
+def require_same(name: str, ours: list[float], reference: list[float], share: float = 1) -> None:
+    """Allows for bf16's rounding, which is a twentieth of what the checked steps move."""
+    same = np.abs(np.subtract(ours, reference)) <= 1e-3
+    if same.mean() < share:
+        raise SystemExit(f"Only {same.mean():.1%} of the weights of {name} are replicated optax's.")

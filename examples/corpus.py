@@ -24,7 +24,9 @@ def read_text(path: str | None) -> str:
         return "\n".join(topics.values())
     try:
         data = Path(path).expanduser().read_bytes()
-        text = data.decode(next((e for mark, e in MARKS.items() if data.startswith(mark)), "utf-8-sig"))
+        text = data.decode(
+            next((e for mark, e in MARKS.items() if data.startswith(mark)), "utf-8-sig")
+        )
     except OSError as error:
         sys.exit(f"Cannot read {path}: {error.strerror}.")
     except UnicodeDecodeError as error:
@@ -47,7 +49,9 @@ class Corpus:
 
     def batch(self, step: int, rows: int) -> np.ndarray:
         """It depends on the step alone, so a resumed run sees the same data."""
-        starts = np.random.default_rng(step).integers(len(self.train) - len(self.window) + 1, size=rows)
+        starts = np.random.default_rng(step).integers(
+            len(self.train) - len(self.window) + 1, size=rows
+        )
         return self.train[starts[:, None] + self.window]
 
     def held_out(self, rows: int) -> np.ndarray:

@@ -18,7 +18,9 @@ class Embed(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        positions = self.param("positions", nn.initializers.normal(0.02), (self.context, self.width))
+        positions = self.param(
+            "positions", nn.initializers.normal(0.02), (self.context, self.width)
+        )
         return nn.Embed(VOCABULARY, self.width)(tokens) + positions[: tokens.shape[1]]
 
 
@@ -69,7 +71,9 @@ class GPT:
         logits = self.logits(params, rows[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
 
-    def sample(self, params: list[Any], prompt: jax.Array, key: jax.Array, length: int) -> jax.Array:
+    def sample(
+        self, params: list[Any], prompt: jax.Array, key: jax.Array, length: int
+    ) -> jax.Array:
         """The `length` tokens that follow a `prompt` of `context` tokens."""
 
         def extend(window: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -21,18 +21,24 @@ def join(cpu_devices: int = 4) -> None:
     """Joins the other processes, if there are any. With no accelerator, makes CPU devices."""
     import jax
 
-    jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", cpu_devices)))
+    jax.config.update(
+        "jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", cpu_devices))
+    )
     if "LAUNCH_RANK" in os.environ:
         address = os.environ["LAUNCH_ADDRESS"]
         size, rank = int(os.environ["LAUNCH_SIZE"]), int(os.environ["LAUNCH_RANK"])
         jax.distributed.initialize(
             address, size, rank, coordinator_bind_address=address, heartbeat_timeout_seconds=20
         )
-    elif int(os.environ.get("SLURM_NTASKS", 1)) > 1 or "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+    elif int(os.environ.get("SLURM_NTASKS", 1)) > 1 or "," in os.environ.get(
+        "TPU_WORKER_HOSTNAMES", ""
+    ):
         jax.distributed.initialize()
 
 
-def start(command: Sequence[str], processes: int, devices: int, **options: object) -> list[subprocess.Popen]:
+def start(
+    command: Sequence[str], processes: int, devices: int, **options: object
+) -> list[subprocess.Popen]:
     """Starts `python *command` once for each rank. `options` go to `subprocess.Popen`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -44,7 +50,9 @@ def start(command: Sequence[str], processes: int, devices: int, **options: objec
         "LAUNCH_SIZE": str(processes),
     }
     return [
-        subprocess.Popen([sys.executable, *command], env=shared | {"LAUNCH_RANK": str(rank)}, **options)
+        subprocess.Popen(
+            [sys.executable, *command], env=shared | {"LAUNCH_RANK": str(rank)}, **options
+        )
         for rank in range(processes)
     ]
 
@@ -68,10 +76,11 @@ def main() -> int:
     parser.add_argument("--devices", type=int, default=2, help="CPU devices in each process")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="a script and its arguments")
     args = parser.parse_args()
-    if not args.command or min(args.processes, args.devices) < 1:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command or min(args.processes, args.devices) < 1:
         parser.error("give a script to run, and at least one process and one device")
     # In sessions of their own the workers hear Ctrl-C once, from here, and not from the terminal too.
-    workers = start(args.command, args.processes, args.devices, start_new_session=True)
+    workers = start(command, args.processes, args.devices, start_new_session=True)
 
     def forward(number: int, frame: object) -> None:
         for worker in workers:

@@ -50,7 +50,9 @@ def adamw(peak: float, steps: int) -> optax.GradientTransformation:
     schedule = optax.warmup_cosine_decay_schedule(peak / 20, peak, steps // 20, steps, peak / 10)
     return optax.chain(
         optax.clip_by_global_norm(1.0),
-        optax.adamw(schedule, weight_decay=0.1, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)),
+        optax.adamw(
+            schedule, weight_decay=0.1, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)
+        ),
     )
 
 
@@ -64,6 +66,7 @@ class Loop:
     mesh: Mesh
     corpus: Corpus
     rows: int
+    masters: Any = None  # Float32 weights to start from, of which the parameters are the cast.
 
     def on_mesh(self, rows: np.ndarray) -> jax.Array:
         """Each process feeds its own devices' part of a batch."""
@@ -81,7 +84,7 @@ class Loop:
             params, state, losses = restored.params, restored.state, restored.extra["losses"]
             say(f"Resumed from step {restored.step}.")
         else:
-            state = tx.init(params)
+            state = tx.shard(params, masters=self.masters)
 
         signals: list[int] = []
 
@@ -94,7 +97,9 @@ class Loop:
             # A signal may reach one process only, and all must stop at the same step.
             stop = int(multihost_utils.process_allgather(max(signals, default=0)).max())
             done = len(losses)
-            if folder and (stop or done % self.args.checkpoint_every == 0 or done == self.args.steps):
+            if folder and (
+                stop or done % self.args.checkpoint_every == 0 or done == self.args.steps
+            ):
                 saving = jaxzero.checkpoint.save(
                     folder, done, tx, params, state, extra={"losses": losses}, background=True
                 )
@@ -109,7 +114,9 @@ class Loop:
 
     def _steps(self, name: str, step: Step, params: Any, state: Any, losses: list[float]) -> Any:
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=Console(stderr=True), disable=jax.process_index() > 0) as bar:
+        with Progress(
+            *columns, console=Console(stderr=True), disable=jax.process_index() > 0
+        ) as bar:
             task = bar.add_task(name, total=self.args.steps, completed=len(losses))
             while len(losses) < self.args.steps:
                 batch = self.on_mesh(self.corpus.batch(len(losses), self.rows))
@@ -133,7 +140,9 @@ class Loop:
         """Trains with replicated optax, plots both curves, and returns its parameters."""
 
         @jax.jit(donate_argnums=1)
-        @jax.shard_map(mesh=self.mesh, in_specs=(P(), P(), P("data")), out_specs=P(), check_vma=False)
+        @jax.shard_map(
+            mesh=self.mesh, in_specs=(P(), P(), P("data")), out_specs=P(), check_vma=False
+        )
         def step(params: Any, state: Any, batch: jax.Array) -> Any:
             loss, grads = jax.value_and_grad(loss_fn)(params, batch)
             loss, grads = jax.lax.pmean((loss, optax.tree.cast(grads, np.float32)), "data")
@@ -142,7 +151,13 @@ class Loop:
             return optax.tree.cast_like(masters, params), (masters, inner), loss
 
         theirs: list[float] = []
-        for result in self._steps("replicated optax", step, params, self.plain_state(optimizer, params), theirs):
+        for result in self._steps(
+            "replicated optax",
+            step,
+            params,
+            self.plain_state(optimizer, self.masters or params),
+            theirs,
+        ):
             params = result[0]
         gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=False))
         say(f"The two training curves differ by at most {gap:.4f}. They are in {self.args.plot}.")

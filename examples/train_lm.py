@@ -20,12 +20,16 @@ import jaxzero
 ROWS = 32
 
 
-def sharded_step(loss_fn: Callable[..., jax.Array], tx: jaxzero.ZeroTransformation, params: Any) -> loop.Step:
+def sharded_step(
+    loss_fn: Callable[..., jax.Array], tx: jaxzero.ZeroTransformation, params: Any
+) -> loop.Step:
     """A whole data-parallel step at stage 1 or 2. This is the part to lift into your own code."""
     specs = tx.partition_specs(jax.eval_shape(tx.init, params))
 
     @jax.jit(donate_argnums=(0, 1))
-    @jax.shard_map(mesh=tx.context.mesh, in_specs=(P(), specs, P("data")), out_specs=(P(), specs, P()))
+    @jax.shard_map(
+        mesh=tx.context.mesh, in_specs=(P(), specs, P("data")), out_specs=(P(), specs, P())
+    )
     def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array]:
         # Marked as varying, the parameters get this device's own gradient. `tx.step` reduces it.
         local = jax.lax.pcast(params, "data", to="varying")
@@ -36,7 +40,9 @@ def sharded_step(loss_fn: Callable[..., jax.Array], tx: jaxzero.ZeroTransformati
     return step
 
 
-def ready_made_step(loss_fn: Callable[..., jax.Array], tx: jaxzero.ZeroTransformation, microbatches: int) -> loop.Step:
+def ready_made_step(
+    loss_fn: Callable[..., jax.Array], tx: jaxzero.ZeroTransformation, microbatches: int
+) -> loop.Step:
     """The same in one call, which also does accumulation, loss scaling and stage 3."""
     train_step = jaxzero.train_step(loss_fn, tx, microbatches=microbatches)
 
@@ -51,8 +57,14 @@ def main() -> None:
     parser = loop.arguments(__doc__, steps=400)
     parser.add_argument("--stage", type=int, choices=[1, 2, 3], default=2)
     parser.add_argument("--microbatches", type=loop.positive, default=1)
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16",
-        type=lambda name: {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(name, name))
+    parser.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float16", "float32"],
+        default="bfloat16",
+        type=lambda name: {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(
+            name, name
+        ),
+    )
     args = parser.parse_args()
     plain_model = GPT()
     corpus = Corpus(np.frombuffer(read_text(args.text).encode(), np.uint8), plain_model.context)
@@ -69,10 +81,14 @@ def main() -> None:
         loss_scale="dynamic" if args.dtype == "float16" else None,
     )
     model = dataclasses.replace(plain_model, layer=tx.layer) if args.stage == 3 else plain_model
-    initial = jax.device_get(jax.jit(functools.partial(model.init, dtype=args.dtype))(jax.random.key(0)))
+    initial = jax.device_get(
+        jax.jit(functools.partial(model.init, dtype=args.dtype))(jax.random.key(0))
+    )
     params = tx.shard_params(initial)
     count = sum(x.size for x in jax.tree.leaves(initial))
-    loop.say(f"{count:,} {args.dtype} parameters, stage {args.stage}, {mesh.size} {jax.default_backend()} devices")
+    loop.say(
+        f"{count:,} {args.dtype} parameters, stage {args.stage}, {mesh.size} {jax.default_backend()} devices"
+    )
 
     if args.stage < 3 and args.microbatches == 1 and args.dtype != "float16":
         step = sharded_step(model.loss, tx, params)
@@ -83,9 +99,13 @@ def main() -> None:
 
     held_out = run.on_mesh(corpus.held_out(4 * run.rows))
     loop.say(f"Held-out loss: {float(jax.jit(model.loss)(params, held_out)):.4f} nats a byte")
-    sample = jax.jit(lambda p: model.sample(p, jnp.asarray(corpus.held[: model.context]), jax.random.key(1), 200))
+    sample = jax.jit(
+        lambda p: model.sample(p, jnp.asarray(corpus.held[: model.context]), jax.random.key(1), 200)
+    )
     text = bytes(sample(params).tolist()).decode(errors="replace")
-    loop.say("\nSample:\n" + "".join(c if c.isprintable() or c == "\n" else " " for c in text) + "\n")
+    loop.say(
+        "\nSample:\n" + "".join(c if c.isprintable() or c == "\n" else " " for c in text) + "\n"
+    )
 
     plain = run.plain_state(optimizer, initial)
     loop.say(f"{'Bytes on each device':22}{'parameters':>12}{'state':>12}")
@@ -95,7 +115,9 @@ def main() -> None:
     loop.say(f"{'plain optax':22}{whole:12,}{loop.device_bytes(kept):12,}")
     if args.compare:
         theirs = run.compare(optimizer, plain_model.loss, initial, losses)
-        loop.say(f"Held-out loss of replicated optax: {float(jax.jit(plain_model.loss)(theirs, held_out)):.4f}")
+        loop.say(
+            f"Held-out loss of replicated optax: {float(jax.jit(plain_model.loss)(theirs, held_out)):.4f}"
+        )
 
 
 if __name__ == "__main__":

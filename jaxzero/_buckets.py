@@ -17,15 +17,16 @@ class BucketLimits:
 
 # The measurements behind these are in docs/performance.md.
 _AUTO = {
-    "cpu": BucketLimits(bucket=2**20, leaf=2**19),
+    "cpu": BucketLimits(bucket=2**20, leaf=2**16),
+    "gloo": BucketLimits(bucket=2**20, leaf=2**19),  # CPUs in several processes.
     "gpu": BucketLimits(bucket=2**25, leaf=2**20 - 1),
     "tpu": BucketLimits(bucket=2**25, leaf=2**20 - 1),
 }
 
 
-def bucket_limits(group_bucket_size: int | str, platform: str) -> BucketLimits:
+def bucket_limits(group_bucket_size: int | str, backend: str) -> BucketLimits:
     if isinstance(group_bucket_size, str):
-        return _AUTO.get(platform, _AUTO["gpu"])
+        return _AUTO[backend]
     size = min(int(group_bucket_size), _MOST_ELEMENTS)
     return BucketLimits(bucket=size, leaf=size)
 

@@ -4,6 +4,7 @@ A bucket is a buffer of N rows. Row r holds device r's share of every leaf in it
 static and the same everywhere. A leaf that is alone in its bucket travels as it is.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxzero._buckets import fill_buckets
@@ -70,14 +72,24 @@ def sum_to_shares(group: Group, arrays: Arrays, splits: Sequence[Split]) -> list
             out[i] = take_share(group, total, split)
         return [at_least_float32(x) for x in out]
 
-    for bucket in buckets_of(group, splits, [x.dtype for x in arrays]):
+    buckets = buckets_of(group, splits, [x.dtype for x in arrays])
+    for bucket, following in itertools.pairwise([*buckets, []]):
+        first = bucket[0]
         if len(bucket) == 1:
-            (i,) = bucket
-            out[i] = _sum_scatter(group, pad(arrays[i], splits[i]), splits[i].axis)
-            continue
-        buffer = _pack(group, [_as_rows(arrays[i], splits[i]) for i in bucket])
-        row = _sum_scatter(group, buffer, 0).reshape(-1)
-        for i, part in zip(bucket, _cut(row, [splits[i].share_size for i in bucket]), strict=True):
+            total = _sum_scatter(group, pad(out[first], splits[first]), splits[first].axis)
+        else:
+            buffer = _pack(group, [_as_rows(out[i], splits[i]) for i in bucket])
+            total = _sum_scatter(group, buffer, 0).reshape(-1)
+        if following and group.platform == "cpu":
+            # Left alone, XLA:CPU fills every bucket before it sends one. In turn, they share a
+            # buffer that stays in cache.
+            total, waiting = lax.optimization_barrier((total, [out[i] for i in following]))
+            for i, x in zip(following, waiting, strict=True):
+                out[i] = x
+        parts = (
+            _cut(group, total, [splits[i].share_size for i in bucket]) if bucket[1:] else [total]
+        )
+        for i, part in zip(bucket, parts, strict=True):
             out[i] = part.reshape(splits[i].share_shape)
 
     whole = [i for i, split in enumerate(splits) if split.axis is None]
@@ -110,7 +122,7 @@ def gather(
         else:
             row = _pack(group, [as_bits(shares[i]).reshape(1, -1) for i in bucket])
             buffer = all_gather(row, 0).reshape(group.n, -1)
-            columns = _cut(buffer, [splits[i].share_size for i in bucket])
+            columns = _cut(group, buffer, [splits[i].share_size for i in bucket])
             parts = [_from_rows(x, splits[i]) for i, x in zip(bucket, columns, strict=True)]
         for i, part in zip(bucket, parts, strict=True):
             out[i] = _from_bits(part, shares[i].dtype)
@@ -129,7 +141,9 @@ def all_reduce(
             out[bucket[0]] = reduce(arrays[bucket[0]], axes)
             continue
         total = reduce(jnp.concatenate([arrays[i].reshape(-1) for i in bucket]), axes)
-        for i, part in zip(bucket, _cut(total, [arrays[i].size for i in bucket]), strict=True):
+        for i, part in zip(
+            bucket, _cut(group, total, [arrays[i].size for i in bucket]), strict=True
+        ):
             out[i] = part.reshape(arrays[i].shape)
     return out
 
@@ -138,6 +152,10 @@ def _sum_scatter(group: Group, x: jax.Array, axis: Any) -> jax.Array:
     dtype = sum_dtype(group, x.dtype)
     if group.context.transport == "psum_scatter":
         return lax.psum_scatter(x.astype(dtype), group.axes, scatter_dimension=axis, tiled=True)
+    if group.platform == "cpu":  # Its reduction over a leading axis is several times slower.
+        rows = lax.all_to_all(as_bits(x), group.axes, axis, axis, tiled=True)
+        terms = (_from_bits(row, x.dtype).astype(dtype) for row in jnp.split(rows, group.n, axis))
+        return functools.reduce(jnp.add, terms)
     parts = as_bits(x).reshape(*x.shape[:axis], group.n, -1, *x.shape[axis + 1 :])
     parts = lax.all_to_all(parts, group.axes, axis, axis, tiled=True)
     return _from_bits(parts, x.dtype).astype(dtype).sum(axis)
@@ -162,6 +180,17 @@ def _pack(group: Group, columns: Arrays) -> jax.Array:
     return buffer.reshape(len(buffer), -1, _TPU_LANES)
 
 
-def _cut(buffer: jax.Array, widths: Sequence[int]) -> list[jax.Array]:
-    edges = itertools.pairwise(itertools.accumulate(widths, initial=0))
-    return [lax.slice_in_dim(buffer, start, stop, axis=-1) for start, stop in edges]
+def _cut(group: Group, buffer: jax.Array, widths: Sequence[int]) -> list[jax.Array]:
+    starts: list[Any] = list(itertools.accumulate(widths[:-1], initial=0))
+    axis = buffer.ndim - 1
+    if group.platform != "cpu":
+        return [
+            lax.slice_in_dim(buffer, a, a + n, axis=axis)
+            for a, n in zip(starts, widths, strict=True)
+        ]
+    # With their offsets hidden, like leaves get the same kernel, which XLA:CPU compiles once.
+    starts = lax.optimization_barrier([np.int32(start) for start in starts])
+    return [
+        lax.dynamic_slice_in_dim(buffer, start, width, axis, allow_negative_indices=False)
+        for start, width in zip(starts, widths, strict=True)
+    ]

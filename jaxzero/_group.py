@@ -52,7 +52,8 @@ class Group:
 
     @property
     def limits(self) -> BucketLimits:
-        return bucket_limits(self.context.group_bucket_size, self.platform)
+        networked = self.platform == "cpu" and jax.process_count() > 1
+        return bucket_limits(self.context.group_bucket_size, "gloo" if networked else self.platform)
 
     def index(self) -> jax.Array:
         """Which share is this device's."""

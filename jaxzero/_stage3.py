@@ -136,7 +136,9 @@ def _gather(caller: Group, shares: list[Share], activations: list[Any]) -> tuple
         return gathered(*plain), {i: plain[1][i] for i, x in enumerate(datas) if x.perturbed}
 
     def backward(gates: dict[int, Any], cotangents: Any) -> tuple[list[Any], None, list[Any]]:
-        wholes, passed = jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, cotangents)
+        wholes, passed = jax.tree.map(
+            lambda x: None if isinstance(x, SymbolicZero) else x, cotangents
+        )
         live = [i for i in reversed(gates) if wholes[i] is not None]
         terms = [_through(gates[i], wholes[i]) for i in live]
         scattered = _scatter(caller, terms, [splits[i] for i in live])

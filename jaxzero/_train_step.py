@@ -193,7 +193,14 @@ def _loss(
 
 
 def _step(
-    engine: Engine, objective: Objective, params: Any, state: Any, batch: Any, key: Any, inputs: Any, shardings: tuple[Any, ...]
+    engine: Engine,
+    objective: Objective,
+    params: Any,
+    state: Any,
+    batch: Any,
+    key: Any,
+    inputs: Any,
+    shardings: tuple[Any, ...],
 ) -> tuple[Any, ZeroState, Metrics]:
     caller, flat = locate(engine.context), Params.of(params)
     _update.check_step(caller, state, flat)
@@ -218,7 +225,9 @@ def _step(
             constrain(caller, x, spec_of(caller.axes, axis)) for x, axis in pinned
         )
     if shardings and all(shardings):
-        params = jax.lax.with_sharding_constraint(params, jax.tree.structure(params).unflatten(shardings))
+        params = jax.lax.with_sharding_constraint(
+            params, jax.tree.structure(params).unflatten(shardings)
+        )
     return params, state, metrics
 
 

@@ -122,7 +122,12 @@ def compiled_step(layers, scanned=True, width=256, optimizer=OPTIMIZER):
     one = {name: jax.ShapeDtypeStruct((layers,) * scanned + s, bf16) for name, s in shapes.items()}
     shares = tx.shard_params(one if scanned else [one] * layers, stacked=scanned)
     step = jaxzero.train_step(lambda p, x: loss_of(tx.layer(block), p, x), tx)
-    return step.lower(shares, jax.eval_shape(tx.init, shares), np.ones((8, width), bf16)).compile()
+    lowered = step.lower(shares, jax.eval_shape(tx.init, shares), np.ones((8, width), bf16))
+    # In JAX 0.10 the CPU's default scheduler hoists work with no regard for memory.
+    old = jax.__version_info__ < (0, 11) and not scanned
+    return lowered.compile(
+        {"xla_cpu_enable_concurrency_optimized_scheduler": False} if old else None
+    )
 
 
 @pytest.mark.parametrize("scanned", [False, True])

@@ -164,7 +164,7 @@ def _finish(
         written()
         try:
             if leads:
-                _storage.trim(draft, padded)
+                _storage.finish_writing(draft, padded)
                 _manifest.write(
                     draft, dataclasses.replace(manifest, files=_storage.file_sizes(draft))
                 )

@@ -66,8 +66,8 @@ def local_checksum(x: Any) -> int:
 
 def checksums(arrays: Iterable[Any]) -> list[int]:
     """Of global arrays, and of host arrays that every process holds."""
-    counted = [isinstance(x, jax.Array) or jax.process_index() == 0 for x in arrays]
-    local = [local_checksum(x) if mine else 0 for x, mine in zip(arrays, counted, strict=True)]
+    leads = jax.process_index() == 0
+    local = [local_checksum(x) if leads or isinstance(x, jax.Array) else 0 for x in arrays]
     return from_every_process(local).sum(axis=0, dtype=np.uint32).tolist() if local else []
 
 
@@ -96,7 +96,10 @@ def _open(folder: Path, key: Key) -> Any:
     return optional("tensorstore").open({**spec, "fill_missing_data_reads": False}).result()
 
 
-def trim(folder: Path, shapes: dict[Key, list[int]]) -> None:
+def finish_writing(folder: Path, shapes: dict[Key, list[int]]) -> None:
+    """Cuts the padded arrays to their true `shapes`. One process does this, once all have written."""
+    if (marker := folder / "commit_success.txt").exists():
+        marker.write_text("Complete.\n")  # Orbax puts the draft's absolute path in it.
     for key, shape in shapes.items():
         _open(folder, key).resize(exclusive_max=shape, resize_metadata_only=True).result()
 

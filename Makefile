@@ -1,0 +1,56 @@
+# Each target sets up the environment that it needs. PYTHON must be 3.11 or newer.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+# The newest JAX, and with it the benchmarks, needs Python 3.12 or newer.
+NEWEST ?= $(or $(shell .ci/newest-python),$(PYTHON))
+BENCH = PYTHONPATH=.:examples
+
+.PHONY: demo test lint wheel-test bench bench-peers bench-compile
+
+demo: $(VENV)/ready
+	$(BIN)/python examples/train_lm.py $(ARGS)
+
+test: $(VENV)/ready
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+wheel-test: $(VENV)/ready
+	.ci/check-package $(BIN)/python
+
+bench: .venv-bench/ready
+	$(BENCH) .venv-bench/bin/python -m benchmarks $(ARGS)
+	$(BENCH) .venv-bench/bin/python -m benchmarks.scaling
+	$(BENCH) .venv-bench/bin/python -m benchmarks.memory
+
+bench-peers: .venv-peers/ready
+	$(MAKE) bench ARGS="--torch-python .venv-peers/bin/python $(ARGS)"
+
+# libtpu looks for a cloud metadata server, so it runs with no network.
+OFFLINE = unshare --map-root-user --net
+bench-compile: .venv-bench/ready .venv-gpu/ready .venv-tpu/ready
+	.venv-gpu/bin/python -m benchmarks.compile step h100-8
+	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.compile step v5e-8
+	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.compile step v5e-64
+	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.compile step v5p-8
+	.venv-bench/bin/python -m benchmarks.compile memory cpu-8
+	.venv-gpu/bin/python -m benchmarks.compile memory h100-8
+	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.compile memory v5e-8
+
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	touch $@
+
+.venv-bench/ready: PACKAGES = -e ".[examples]"
+.venv-peers/ready: PACKAGES = -e ".[peers]"
+.venv-gpu/ready: PACKAGES = -e . "jax[cuda13]"
+.venv-tpu/ready: PACKAGES = -e . "jax[tpu]"
+.venv-bench/ready .venv-peers/ready .venv-gpu/ready .venv-tpu/ready: pyproject.toml
+	$(NEWEST) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q $(PACKAGES)
+	touch $@

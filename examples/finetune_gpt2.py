@@ -1,0 +1,71 @@
+"""Fine-tunes a pretrained GPT-2 in bf16, and exports a folder that `transformers` loads."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import launch
+import loop
+import numpy as np
+from corpus import Corpus, read_text
+from gpt2 import GPT2, SIDE_FILES
+from jax.sharding import Mesh
+from train_lm import ready_made_step
+
+import jaxzero
+
+SENTENCE = (
+    "The optimizer state is split across the devices, so each one keeps only a small part of it."
+)
+
+
+def main() -> None:
+    parser = loop.arguments(__doc__, steps=30)
+    parser.add_argument(
+        "--model", default="distilbert/distilgpt2", help="a GPT-2 name, or a folder"
+    )
+    parser.add_argument("--out", type=Path, default=Path("out/gpt2"), metavar="DIR")
+    parser.add_argument("--context", type=loop.positive, default=64, help="tokens in a row")
+    parser.add_argument("--rows", type=loop.positive, default=2, help="rows on each device")
+    args = parser.parse_args()
+    out, text = args.out.expanduser(), read_text(args.text)
+    args.checkpoint_dir = args.checkpoint_dir or str(out / "checkpoints")
+
+    launch.join(cpu_devices=2)
+    model, weights = GPT2.load(args.model)
+    if out.resolve() == model.folder.resolve():
+        sys.exit("--out is the model's own folder, whose weights would be lost. Choose another.")
+    if args.context > (most := len(weights["transformer.wpe.weight"])):
+        sys.exit(f"--context {args.context} is more than the model's {most} positions.")
+    corpus = Corpus(np.array(model.tokenizer.encode(text).ids), args.context)
+    evaluate, sentence = jax.jit(model.loss), np.array([model.tokenizer.encode(SENTENCE).ids])
+    loop.say(
+        f"Float32 loss on a sentence of {sentence.size} tokens: {evaluate(weights, sentence):.4f}"
+    )
+
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    optimizer = loop.adamw(1e-4, args.steps)
+    tx = jaxzero.zero(optimizer, "data", mesh=mesh, group_bucket_size="auto")
+    initial = {name: x.astype(jnp.bfloat16) for name, x in weights.items()}
+    run = loop.Loop(args, mesh, corpus, args.rows * mesh.size, masters=weights)
+    held_out, params = run.on_mesh(corpus.held_out(8 * mesh.size)), tx.shard_params(initial)
+    loop.say(f"Held-out loss before: {float(evaluate(params, held_out)):.4f}")
+    params, _, losses = run.train(tx, ready_made_step(model.loss, tx, 1), params)
+    loop.say(f"Held-out loss after: {float(evaluate(params, held_out)):.4f}")
+
+    if jax.process_index() == 0:
+        export = ["-m", "jaxzero", "export", "--", args.checkpoint_dir, out / "model.safetensors"]
+        subprocess.run([sys.executable, *export], check=True)
+        for name in SIDE_FILES:
+            if (model.folder / name).is_file():
+                shutil.copyfile(model.folder / name, out / name)
+    if args.compare:
+        theirs = run.compare(optimizer, model.loss, initial, losses)
+        loop.say(f"Held-out loss of replicated optax: {float(evaluate(theirs, held_out)):.4f}")
+
+
+if __name__ == "__main__":
+    main()

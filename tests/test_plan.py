@@ -1,0 +1,172 @@
+"""The plan against real steps and published figures, and its command line."""
+
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from harness import Run, collectives, device_bytes, mesh_of, random_grads, random_tree
+from jax.sharding import AbstractMesh
+from safetensors.numpy import save_file
+
+import jaxzero
+from benchmarks.trees import gpt_shapes, llama_shapes
+from jaxzero._cli import main, units
+
+bf16 = jnp.bfloat16
+PARAMS = [random_tree({"a": (7, 10), "b": (16, 4), "c": (9,)}, bf16), random_tree({"d": (5, 5)})]
+
+
+def planned(params, n, optimizer=None, grad_dtype=jnp.float32, **settings):
+    tx = jaxzero.zero(
+        optimizer or optax.adam(1), "data", mesh=AbstractMesh((n,), ("data",)), **settings
+    )
+    return jaxzero.plan(tx, params, grad_dtype=grad_dtype)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "settings"),
+    [
+        (optax.adamw(1), {"group_bucket_size": 100}),
+        (optax.lamb(1), {"stage": 1}),
+        (optax.adafactor(1, min_dim_size_to_factor=2), {"transport": "all_to_all"}),
+        (optax.contrib.muon(1), {"loss_scale": 8}),
+    ],
+    ids=["adamw", "lamb", "adafactor", "muon"],
+)
+def test_it_agrees_with_the_compiled_step(optimizer, settings):
+    run = Run(optimizer, PARAMS, **settings)
+    plan, hlo = jaxzero.plan(run.tx, PARAMS), run.hlo(random_grads(PARAMS, 4, 1)[0])
+    assert plan.memory.parameters == device_bytes(run.params)
+    assert plan.memory.masters + plan.memory.optimizer_state == device_bytes(run.state)
+    for kind, times in {
+        "reduce-scatter": 4,
+        "all-to-all": 1,
+        "all-gather": 1,
+        "all-reduce": 2,
+    }.items():
+        found, ours = collectives(hlo, kind), [c for c in plan.collectives if c.kind == kind]
+        nbytes = sum(int(dtype[1:]) // 8 * size for result in found for dtype, size in result)
+        assert sum(c.wire_bytes for c in ours) == pytest.approx(nbytes * times * 3 / 4, rel=0.02)
+        assert kind == "all-reduce" or sum(c.count for c in ours) == len(found)  # XLA merges those.
+
+
+def test_stage_3_holds_what_is_planned():
+    tx = jaxzero.zero(optax.adam(1), "data", mesh=mesh_of(), stage=3)
+    shares, plan = tx.shard_params(PARAMS), jaxzero.plan(tx, PARAMS)
+    assert plan.bytes_per_device - plan.memory.gradients == device_bytes((shares, tx.init(shares)))
+    assert jaxzero.plan(tx, shares) == plan
+
+
+def test_the_figures_of_the_zero_paper():
+    params = gpt_shapes(layers=36, width=4096, vocabulary=58368, context=2048)
+    plans = [planned(params, 64, grad_dtype=bf16, stage=stage) for stage in (1, 2, 3)]
+    assert plans[0].parameter_count == pytest.approx(7.5e9, rel=0.001)
+    figures = [plans[0].replicated.total, *(plan.bytes_per_device for plan in plans)]
+    assert figures == pytest.approx([120e9, 31.4e9, 16.6e9, 1.9e9], rel=0.02)
+    assert any('group_bucket_size="auto"' in line for line in plans[1].advice)
+
+
+@pytest.mark.parametrize("n", [8, 64, 256])
+def test_padding_is_small_for_real_models(n):
+    for params in (gpt_shapes(48, 1600, 50257), llama_shapes(32, 4096, 14336)):
+        assert planned(params, n, optax.identity()).padding < 0.02
+
+
+def test_70b_parameters_on_1024_devices():
+    plan = planned(llama_shapes(80, 8192, 28672), 1024, stage=3)
+    assert plan.bytes_per_device == pytest.approx(70.55e9 * 18 / 1024, rel=0.01)
+    assert max(bucket.elements for bucket in plan.buckets) < 2**31
+
+
+def test_it_prints_fallbacks_with_their_leaves_as_text():
+    plan = planned({"<b>[x]": np.ones((8, 8), np.float32)}, 4, optax.contrib.muon(1))
+    assert ("scan", "params['<b>[x]']", 64) in [tuple(vars(f).values()) for f in plan.fallbacks]
+    assert "scan on params['<b>[x]']" in str(plan)
+    assert "Activations are not counted" in str(plan)
+    assert "<b>" not in plan._repr_html_()
+    assert not planned(PARAMS, 4, optax.lamb(1)).fallbacks
+
+
+def cli(capsys, *arguments):
+    status = main(["plan", *map(str, arguments)])
+    return status, *capsys.readouterr()
+
+
+def test_the_command_names_the_lowest_stage_that_fits(capsys):
+    assert "Stage 2 is the lowest" in cli(capsys, "7.5B", "--devices", 64, "--memory", 24, "GiB")[1]
+    _, out, _ = cli(capsys, "7b", "--devices", 2, "--memory", "1gb", "--optimizer", "SGD", "--json")
+    assert (json.loads(out)["parameters"], json.loads(out)["lowest_stage_that_fits"]) == (
+        7 * 10**9,
+        None,
+    )
+
+
+def test_the_command_reads_files_folders_indexes_and_checkpoints(tmp_path, capsys):
+    tensors, model = (
+        {"a": np.ones((4, 6), np.float16), "b": np.ones(8, np.float16)},
+        tmp_path / "model",
+    )
+    model.mkdir()
+    for name, x in tensors.items():
+        save_file({name: x}, model / f"{name}.safetensors")
+    save_file(tensors, tmp_path / "whole.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(
+        json.dumps({"weight_map": {n: f"model/{n}.safetensors" for n in tensors}}), "utf-8-sig"
+    )
+    run = Run(optax.sgd(1), tensors)
+    jaxzero.checkpoint.save(tmp_path / "run", 1, run.tx, run.params, run.state)
+    for source in (tmp_path / "whole.safetensors", model, index, tmp_path / "run"):
+        _, out, _ = cli(capsys, source, "--devices", 2, "--json")
+        assert json.loads(out)["replicated"]["bytes_per_device"] == 32 * (2 + 4 + 12) + 4
+
+
+def header(text):
+    return len(text).to_bytes(8, "little") + text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "truncated"),
+        (header(b'{"a": {}}')[:-3], "truncated"),
+        (b"\xff" * 64, "claims"),
+        (b"version https://", "Git LFS"),
+        (header(b"[1]"), "not a JSON object"),
+        (header(b"{}"), "no tensors"),
+        (header(b'{"a\\nb": {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}}'), "disagree"),
+        (header(b'{"a": {"dtype": "F32", "shape": [-1, -2], "data_offsets": [0, 8]}}'), "disagree"),
+    ],
+)
+def test_a_bad_header_gets_one_line(tmp_path, capsys, content, message):
+    (tmp_path / "bad.safetensors").write_bytes(content)
+    status, out, error = cli(capsys, tmp_path / "bad.safetensors", "--devices", 8)
+    assert (status, out, error.count("\n")) == (1, "", 1)
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["7,5B"], "neither a file"),
+        (["1M", "--memory", "80"], "with a unit"),
+        (["1M", "--optimizer", "adamv"], "adamw"),
+        (["1M", "--devices", "0"], "1 or more"),
+    ],
+)
+def test_bad_arguments(capsys, arguments, message):
+    status, _, error = cli(capsys, "--devices", 8, *arguments)
+    assert status == 1
+    assert message in error
+
+
+def test_sizes_as_people_type_them():
+    counts = [units.parse_count(text) for text in ("7.5B", "7b", " 124 M", "1e9", "1,500,000", "0")]
+    assert counts == [7.5e9, 7e9, 124e6, 1e9, 1.5e6, None]
+    assert [units.parse_bytes(text) for text in ("80GB", "80 GiB", "1.5t")] == [
+        80e9,
+        80 * 2**30,
+        1.5e12,
+    ]

@@ -1,0 +1,109 @@
+"""Real processes over gloo on loopback, and real crashes."""
+
+import contextlib
+import json
+import os
+import random
+import subprocess
+import time
+from pathlib import Path
+
+import jax
+import launch
+import numpy as np
+import optax
+import pytest
+import worker
+from harness import assert_close, mesh_of
+
+import jaxzero
+
+ROOT = Path(__file__).parent.parent
+KILLS = int(os.environ.get("JAXZERO_KILLS", 3))
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, [ROOT, ROOT / "examples"])))
+
+
+@contextlib.contextmanager
+def running(processes, devices, *arguments):
+    command = [worker.__file__, *map(str, arguments)]
+    workers = launch.start(command, processes, devices, stdout=subprocess.PIPE, text=True)
+    try:
+        yield workers
+    finally:
+        for process in workers:
+            process.kill()
+            process.communicate()
+
+
+def train(processes, devices, folder, *arguments):
+    with running(processes, devices, folder, *arguments) as workers:
+        outputs = [process.communicate(timeout=150)[0] for process in workers]
+        assert [process.returncode for process in workers] == [0] * processes
+    assert all("extra differs between processes" in output for output in outputs)
+    with np.load(f"{folder}.npz") as weights:
+        return dict(weights)
+
+
+@jax.jit
+def plain_step(params, state, batch):
+    updates, state = worker.OPTIMIZER.update(jax.grad(worker.loss)(params, batch), state)
+    return optax.apply_updates(params, updates), state
+
+
+def uninterrupted(steps, size):
+    params = worker.initial(size)
+    state = worker.OPTIMIZER.init(params)
+    for step in range(1, steps + 1):
+        params, state = plain_step(params, state, worker.batch(step))
+    return params
+
+
+def test_two_processes_of_two_devices_with_large_shares_and_three_that_resume(tmp_path):
+    folder, size = tmp_path / "run", 4 * 2**20 + 1
+    tx = jaxzero.zero(worker.OPTIMIZER, "data", mesh=mesh_of(4))
+    step, params = jaxzero.train_step(worker.loss, tx), worker.initial(size)
+    state = tx.init(params)
+    for done in (1, 2):
+        params, state, _ = jax.block_until_ready(step(params, state, worker.batch(done)))
+    assert_close(train(2, 2, folder, 2, size), params, 1e-6)
+
+    # Each process wrote about half of the bytes, in pieces of one share.
+    stored = folder / "2" / "state"
+    written = [
+        sum(p.stat().st_size for p in (stored / f"ocdbt.process_{i}").rglob("*")) for i in (0, 1)
+    ]
+    assert 0.4 < written[0] / sum(written) < 0.6
+    leaves = json.loads((stored / "_METADATA").read_text())["tree_metadata"].values()
+    assert (
+        max(np.prod(leaf["value_metadata"].get("write_shape", 1)) for leaf in leaves) == 2**20 + 1
+    )
+
+    assert_close(train(3, 1, folder, 3, size), uninterrupted(3, size))
+
+
+def test_a_killed_worker_ends_the_others_and_a_restart_loses_nothing(tmp_path):
+    with running(2, 1, tmp_path / "run", 4, 11, "kill") as workers:
+        assert all(process.wait(timeout=90) != 0 for process in workers)
+    assert jaxzero.checkpoint.latest_step(tmp_path / "run") == 2
+    assert_close(train(2, 1, tmp_path / "run", 4, 11), uninterrupted(4, 11))
+
+
+@pytest.mark.parametrize("seed", range(KILLS))
+def test_a_kill_during_a_save_leaves_a_whole_checkpoint(tmp_path, seed):
+    size = 100_001
+    with running(1, 2, tmp_path / "run", 10_000, size) as (process,):
+        # Each save waits for the one before, so the last two lines are a whole save apart.
+        times = [time.monotonic() for _ in zip(range(5), process.stdout, strict=False)]
+        time.sleep(random.Random(seed).random() * (times[-1] - times[-2]))
+    tx = jaxzero.zero(worker.OPTIMIZER, "data", mesh=mesh_of(3))
+    restored = jaxzero.checkpoint.restore(tmp_path / "run", tx, worker.initial(size))
+    assert restored.step >= 3
+    assert_close(restored.params, uninterrupted(restored.step, size))
+    jaxzero.checkpoint.save(
+        tmp_path / "run", restored.step + 1, tx, restored.params, restored.state
+    )
+    assert all(path.name.isdecimal() for path in (tmp_path / "run").iterdir())
