@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxzero._buckets import fill_buckets
-from jaxzero._compat import varying_axes
+from jaxzero._compat import after, varying_axes
 from jaxzero._context import Axes
 from jaxzero._group import Group
 from jaxzero._share import pad, take_share, unpad
@@ -80,10 +80,10 @@ def sum_to_shares(group: Group, arrays: Arrays, splits: Sequence[Split]) -> list
         else:
             buffer = _pack(group, [_as_rows(out[i], splits[i]) for i in bucket])
             total = _sum_scatter(group, buffer, 0).reshape(-1)
-        if following and group.platform == "cpu":
-            # Left alone, XLA:CPU fills every bucket before it sends one. In turn, they share a
-            # buffer that stays in cache.
-            total, waiting = lax.optimization_barrier((total, [out[i] for i in following]))
+        if following and (group.platform == "cpu" or group.context.transport == "all_to_all"):
+            # Left alone, XLA holds all of these buffers at once. In turn they share one, which on
+            # a CPU also stays in cache.
+            waiting, total = after([out[i] for i in following], total, group.platform)
             for i, x in zip(following, waiting, strict=True):
                 out[i] = x
         parts = (

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import AbstractMesh, Mesh
@@ -52,3 +53,22 @@ def scan_operands(eqn: JaxprEqn) -> tuple[int, int]:
 
     carries = unsliced(eqn.outvars, body.outvars)
     return unsliced(eqn.invars, body.invars) - carries, carries
+
+
+def after(x: Any, earlier: Any, platform: str) -> tuple[Any, Any]:
+    """`(x, earlier)`, where the compiler cannot use `x` before `earlier` has been computed."""
+    if platform != "cpu" or jax.__version_info__ >= (0, 11):
+        return lax.optimization_barrier((x, earlier))
+    # That CPU compiler drops barriers before it schedules, but keeps a condition that never holds.
+    floats = [
+        a for a in jax.tree.leaves(earlier) if a.size and jnp.issubdtype(a.dtype, jnp.floating)
+    ]
+    if not floats:
+        return x, earlier
+    never = floats[0][(0,) * floats[0].ndim] > jnp.inf
+
+    def held_back(a: jax.Array) -> jax.Array:
+        is_float = jnp.issubdtype(a.dtype, jnp.floating)
+        return jnp.where(never, jnp.zeros((), a.dtype), a) if is_float else a
+
+    return jax.tree.map(held_back, x), earlier

@@ -11,7 +11,7 @@ from jax.tree_util import keystr
 from jaxzero import _loss_scale
 from jaxzero._collectives import is_narrow
 from jaxzero._group import Group, locate
-from jaxzero._masters import own_share, refreshed
+from jaxzero._masters import cast, own_share, refreshed
 from jaxzero._optimizer import Traced, seen_params, trace_with_loss
 from jaxzero._params import Params, is_trainable
 from jaxzero._placement import per_device
@@ -116,7 +116,7 @@ def _init(
         inner = traced.run(group, plan, weights)
     else:
         given = zip(_matching(inner_state, traced.shapes), layout.inner, expected, strict=True)
-        inner = [own_share(group, x, split).astype(like.dtype) for x, split, like in given]
+        inner = [cast(own_share(group, x, split), like.dtype) for x, split, like in given]
     return ZeroState(
         tuple(
             x if slot.has_master else None for x, slot in zip(weights, layout.slots, strict=True)

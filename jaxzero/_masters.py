@@ -20,6 +20,11 @@ def own_share(group: Group, x: Any, split: Split) -> jax.Array:
     return x.data if is_share(x) else take_share(group, x, split)
 
 
+def cast(x: jax.Array, dtype: Any) -> jax.Array:
+    """`astype`, which a random key lacks even for its own dtype."""
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
 def refreshed(master: jax.Array, param: jax.Array) -> jax.Array:
     """The master, except where the parameter no longer is its cast: there the parameter wins."""
     # Bits, because XLA may drop a cast that is cast back. Adding an update can flip a zero's sign.

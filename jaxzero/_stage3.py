@@ -12,7 +12,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxzero import _collectives, _partitioner
-from jaxzero._compat import vary
+from jaxzero._compat import after, vary
 from jaxzero._context import DistContext
 from jaxzero._group import Group, locate
 from jaxzero._params import Params, is_array, is_trainable, require_params
@@ -125,7 +125,8 @@ def _gather(caller: Group, shares: list[Share], activations: list[Any]) -> tuple
     @jax.custom_vjp
     def gathered(datas: list[Any], gates: list[Any], activations: list[Any]) -> tuple[Any, Any]:
         datas = [x.astype(dtype) for x, dtype in zip(datas, dtypes, strict=True)]
-        datas, activations = _together(datas, activations)
+        if activations:  # Or XLA would gather every layer at the start.
+            datas, activations = after(datas, activations, caller.platform)
         if caller.mapped:
             return collect(caller, datas), activations
         specs = [caller.sharding(split.axis).spec for split in splits]
@@ -143,8 +144,9 @@ def _gather(caller: Group, shares: list[Share], activations: list[Any]) -> tuple
         terms = [_through(gates[i], wholes[i]) for i in live]
         scattered = _scatter(caller, terms, [splits[i] for i in live])
         sums = dict(zip(live, scattered, strict=True))
-        if not caller.is_checked():  # Under checking, the tie would type every sum as varying.
-            sums, passed = _together(sums, passed)
+        # Or it would reduce every gradient at the end. With checking, this would change types.
+        if jax.tree.leaves(passed) and not caller.is_checked():
+            passed, sums = after(passed, sums, caller.platform)
         grads = [sums[i].astype(view) if i in sums else None for i, view in enumerate(views)]
         return grads, None, passed
 
@@ -153,16 +155,6 @@ def _gather(caller: Group, shares: list[Share], activations: list[Any]) -> tuple
         activations = [vary(x, caller.context.data_axes) for x in activations]
     gates = [getattr(x, "gate", None) for x in shares]
     return gathered([x.data for x in shares], gates, activations)
-
-
-def _together(weights: Any, activations: Any) -> tuple[Any, Any]:
-    """Neither is used before both exist.
-
-    Otherwise XLA gathers every layer at the start, and reduces every gradient at the end.
-    """
-    if not jax.tree.leaves(activations):
-        return weights, activations
-    return lax.optimization_barrier((weights, activations))
 
 
 def _through(gate: jax.Array | None, x: jax.Array) -> jax.Array:

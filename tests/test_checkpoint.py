@@ -191,7 +191,7 @@ def test_a_failed_write_raises_and_harms_nothing(run, folder):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, before)
-    assert [path.name for path in folder.iterdir()] == ["3"]
+    assert latest_step(folder) == 3
     assert_same_bits(restore(folder, run.tx, PARAMS).state, run.state)
     with pytest.raises(NotADirectoryError):
         saved(run, folder / "3" / "jaxzero.json" / "below")

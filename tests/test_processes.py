@@ -1,7 +1,6 @@
 """Real processes over gloo on loopback, and real crashes."""
 
 import contextlib
-import json
 import os
 import random
 import subprocess
@@ -15,6 +14,7 @@ import optax
 import pytest
 import worker
 from harness import assert_close, mesh_of
+from orbax.checkpoint import v1 as ocp
 
 import jaxzero
 
@@ -77,10 +77,8 @@ def test_two_processes_of_two_devices_with_large_shares_and_three_that_resume(tm
         sum(p.stat().st_size for p in (stored / f"ocdbt.process_{i}").rglob("*")) for i in (0, 1)
     ]
     assert 0.4 < written[0] / sum(written) < 0.6
-    leaves = json.loads((stored / "_METADATA").read_text())["tree_metadata"].values()
-    assert (
-        max(np.prod(leaf["value_metadata"].get("write_shape", 1)) for leaf in leaves) == 2**20 + 1
-    )
+    chunks = ocp.metadata(folder / "2").metadata["masters"]["long"].storage_metadata.chunk_shape
+    assert chunks == (2**20 + 1,)
 
     assert_close(train(3, 1, folder, 3, size), uninterrupted(3, size))
 

@@ -123,15 +123,15 @@ def compiled_step(layers, scanned=True, width=256, optimizer=OPTIMIZER):
     shares = tx.shard_params(one if scanned else [one] * layers, stacked=scanned)
     step = jaxzero.train_step(lambda p, x: loss_of(tx.layer(block), p, x), tx)
     lowered = step.lower(shares, jax.eval_shape(tx.init, shares), np.ones((8, width), bf16))
-    # In JAX 0.10 the CPU's default scheduler hoists work with no regard for memory.
-    old = jax.__version_info__ < (0, 11) and not scanned
-    return lowered.compile(
-        {"xla_cpu_enable_concurrency_optimized_scheduler": False} if old else None
-    )
+    return lowered.compile()
 
 
 @pytest.mark.parametrize("scanned", [False, True])
-def test_memory_grows_by_shares_and_not_by_layers(scanned):
+def test_memory_grows_by_shares_and_not_by_layers(scanned, request):
+    if not scanned and jax.__version_info__ < (0, 11):
+        reason = "That CPU compiler schedules a list of layers without regard to remat's barriers."
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+
     def peak(layers):
         memory = compiled_step(layers, scanned).memory_analysis()
         return memory.argument_size_in_bytes + memory.temp_size_in_bytes

@@ -52,8 +52,12 @@ class Manifest:
 def write(folder: Path, manifest: Manifest) -> None:
     content = dataclasses.asdict(manifest)
     document = {"format_version": FORMAT_VERSION, "crc32": _crc(content), "content": content}
-    with (folder / MANIFEST).open("w", encoding="utf-8") as file:
-        json.dump(document, file)
+    write_durably(folder / MANIFEST, json.dumps(document))
+
+
+def write_durably(path: Path, text: str) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.write(text)
         file.flush()
         os.fsync(file.fileno())
 

@@ -14,6 +14,7 @@ from jaxzero._collectives import gather
 from jaxzero._context import DistContext
 from jaxzero._group import Group, locate
 from jaxzero._init import lay_out
+from jaxzero._masters import cast
 from jaxzero._params import Params, is_trainable, require_params
 from jaxzero._placement import onto_mesh, per_device
 from jaxzero._share import Share, is_share
@@ -98,7 +99,7 @@ def restore(
             x.astype(s.seen_as) if s.has_master else None
             for x, s in zip(weights, layout.slots, strict=True)
         ),
-        treedef.unflatten(arrays[key].astype(x.dtype) for key, x in zip(inner, like, strict=True)),
+        treedef.unflatten(cast(arrays[key], x.dtype) for key, x in zip(inner, like, strict=True)),
         onto_mesh(group, _loss_scale.start(group.context, scaler)),
         {layout: None},
     )

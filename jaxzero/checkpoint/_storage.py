@@ -7,7 +7,9 @@ then cut to its true shape, which changes metadata only. Reading pads it again f
 import asyncio
 import importlib
 import itertools
+import json
 import math
+import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -99,7 +101,16 @@ def _open(folder: Path, key: Key) -> Any:
 def finish_writing(folder: Path, shapes: dict[Key, list[int]]) -> None:
     """Cuts the padded arrays to their true `shapes`. One process does this, once all have written."""
     if (marker := folder / "commit_success.txt").exists():
-        marker.write_text("Complete.\n")  # Orbax puts the draft's absolute path in it.
+        _manifest.write_durably(marker, "Complete.\n")  # Orbax put an absolute path in it.
+    # Listed as host arrays, they load with no template on any machine, and say nothing of N.
+    listing = folder / ARRAYS / "_METADATA"
+    metadata = json.loads(listing.read_bytes())
+    for leaf in metadata["tree_metadata"].values():
+        value = leaf["value_metadata"]
+        value.pop("write_shape", None)
+        value["value_type"] = value["value_type"].replace("jax.Array", "np.ndarray")
+    _manifest.write_durably(listing, json.dumps(metadata))
+    shutil.rmtree(folder / ARRAYS / "array_metadatas", ignore_errors=True)
     for key, shape in shapes.items():
         _open(folder, key).resize(exclusive_max=shape, resize_metadata_only=True).result()
 
