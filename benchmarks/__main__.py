@@ -1,4 +1,4 @@
-"""Runs every workload on 4 devices in one process and on 2 processes, and writes a table and a plot."""
+"""Runs each workload on 4 devices in one process and on 2 processes. Writes tables and a plot."""
 
 import argparse
 import json

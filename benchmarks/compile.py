@@ -139,9 +139,8 @@ def main() -> None:
             TPU_ACCELERATOR_TYPE=TPUS[args.target][1],
         )
     report = optimizer_step if args.what == "step" else memory.peaks
-    print(
-        f"### {args.what}, {args.target}, JAX {jax.__version__}\n\n{report(mesh_for(args.target), args.only)}\n"
-    )
+    table = report(mesh_for(args.target), args.only)
+    print(f"### {args.what}, {args.target}, JAX {jax.__version__}\n\n{table}\n")
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ def training_entrants(mesh: Mesh) -> dict[str, Entrant]:
 
 
 def measure(mesh: Mesh, entrants: dict[str, Entrant], exact: bool) -> dict[str, dict[str, Any]]:
-    """Takes turns among the entrants. Each starts afresh in its turn, as all would not fit at once."""
+    """The entrants take turns. Each starts afresh in its turn, as all would not fit at once."""
     results: dict[str, dict[str, Any]] = {name: {"seconds": []} for name in entrants}
     compiled: dict[str, Any] = {}
     for _ in range(ROUNDS):

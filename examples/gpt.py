@@ -1,4 +1,4 @@
-"""A small GPT over bytes, in Flax. Its layers are applied one by one, so that each can be wrapped."""
+"""A small GPT over bytes, in Flax. Its layers are applied one by one, so each can be wrapped."""
 
 import dataclasses
 from collections.abc import Callable

@@ -79,7 +79,7 @@ def main() -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command or min(args.processes, args.devices) < 1:
         parser.error("give a script to run, and at least one process and one device")
-    # In sessions of their own the workers hear Ctrl-C once, from here, and not from the terminal too.
+    # Detached from the terminal, the workers hear Ctrl-C only once, from here.
     workers = start(command, args.processes, args.devices, start_new_session=True)
 
     def forward(number: int, frame: object) -> None:

@@ -87,7 +87,8 @@ def main() -> None:
     params = tx.shard_params(initial)
     count = sum(x.size for x in jax.tree.leaves(initial))
     loop.say(
-        f"{count:,} {args.dtype} parameters, stage {args.stage}, {mesh.size} {jax.default_backend()} devices"
+        f"{count:,} {args.dtype} parameters, stage {args.stage}, "
+        f"{mesh.size} {jax.default_backend()} devices"
     )
 
     if args.stage < 3 and args.microbatches == 1 and args.dtype != "float16":
@@ -115,9 +116,8 @@ def main() -> None:
     loop.say(f"{'plain optax':22}{whole:12,}{loop.device_bytes(kept):12,}")
     if args.compare:
         theirs = run.compare(optimizer, plain_model.loss, initial, losses)
-        loop.say(
-            f"Held-out loss of replicated optax: {float(jax.jit(plain_model.loss)(theirs, held_out)):.4f}"
-        )
+        loss = float(jax.jit(plain_model.loss)(theirs, held_out))
+        loop.say(f"Held-out loss of replicated optax: {loss:.4f}")
 
 
 if __name__ == "__main__":

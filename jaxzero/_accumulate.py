@@ -76,7 +76,7 @@ def accumulate(
         grads = _gradients.across_replicas(group, grads)
 
     terms, treedef = jax.tree.flatten(results)
-    sums = treedef.unflatten(all_reduce(group, terms, axes))
+    sums = jax.tree.unflatten(treedef, all_reduce(group, terms, axes))
     loss, aux = jax.tree.map(
         lambda x, like: (x / pieces).astype(like.dtype) if is_trainable(x.dtype) else x,
         sums,
@@ -88,7 +88,7 @@ def accumulate(
 
 
 def _weights(group: Group, objective: Objective, batch: Any) -> tuple[jax.Array | None, Any]:
-    """Each microbatch's weight over the mean weight, which leaves float16 its range; and the sum."""
+    """Each microbatch's weight over the mean, which leaves float16 its range; and their sum."""
     pieces = objective.microbatches * group.workers
     if objective.weight_fn is None:
         return None, pieces

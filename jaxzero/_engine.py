@@ -31,7 +31,7 @@ class Engine:
         self._step = jax.jit(step, static_argnums=0, inline=True)
 
     def init(self, params: Any) -> ZeroState:
-        """The state: this device's share inside `pmap` or `shard_map`, and global arrays outside."""
+        """The state: this device's share inside `pmap` or `shard_map`, else global arrays."""
         require_params(params)
         group = locate(self.context)
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(params)):
@@ -112,10 +112,10 @@ def _placed(group: Group, tree: Any) -> Any:
     leaves = jax.tree.leaves(tree)
     if any(isinstance(x, jax.core.Tracer) for x in leaves):
         return tree
-    if not group.mapped and not isinstance(group.mesh, Mesh) and any(map(is_concrete, leaves)):
-        if jax.sharding.get_abstract_mesh().empty:
-            raise ValueError(
-                "This optimizer's mesh is an AbstractMesh, which has no devices to run on. It "
-                "serves jaxzero.plan and jax.eval_shape; pass a mesh from jax.make_mesh to train."
-            )
+    has_devices = isinstance(group.mesh, Mesh) or not jax.sharding.get_abstract_mesh().empty
+    if not has_devices and any(map(is_concrete, leaves)):
+        raise ValueError(
+            "This optimizer's mesh is an AbstractMesh, which has no devices to run on. It serves "
+            "jaxzero.plan and jax.eval_shape; pass a mesh from jax.make_mesh to train."
+        )
     return onto_mesh(group, tree)

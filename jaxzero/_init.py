@@ -1,7 +1,7 @@
 """Making a state that is sharded from the start."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax.tree_util import keystr
 
 from jaxzero import _loss_scale
 from jaxzero._collectives import is_narrow
+from jaxzero._context import DistContext
 from jaxzero._group import Group, locate
 from jaxzero._masters import cast, own_share, refreshed
 from jaxzero._optimizer import Traced, seen_params, trace_with_loss
@@ -19,10 +20,12 @@ from jaxzero._share import is_share
 from jaxzero._split import Splitter
 from jaxzero._state import Layout, Slot, ZeroState
 
-Optimizer = optax.GradientTransformationExtraArgs
+Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 
 
-def init(optimizer: Optimizer, context: Any, params: Any, given: dict[str, Any]) -> ZeroState:
+def init(
+    optimizer: Optimizer, context: DistContext, params: Any, given: dict[str, Any]
+) -> ZeroState:
     """A state for `params`, with any `masters`, `inner_state` and `loss_scale` that are `given`."""
     flat = Params.of(params)
 
@@ -73,7 +76,7 @@ def _with_integers_as_floats(
     traced = trace(floats)
     if floats != slots:
         as_they_are = trace(slots)
-        if jax.tree.structure(as_they_are.shapes) != jax.tree.structure(traced.shapes):
+        if len(jax.tree.leaves(as_they_are.shapes)) != len(jax.tree.leaves(traced.shapes)):
             return slots, as_they_are  # A mask tells them apart by dtype, and must go on doing so.
     return floats, traced
 
@@ -121,7 +124,7 @@ def _init(
         tuple(
             x if slot.has_master else None for x, slot in zip(weights, layout.slots, strict=True)
         ),
-        treedef.unflatten(inner),
+        jax.tree.unflatten(treedef, inner),
         _loss_scale.start(group.context, loss_scale),
         {layout: None},
     )

@@ -30,7 +30,7 @@ def seen_params(params: Params, slots: Sequence[Slot]) -> Any:
 def seen_state(inner: Any, layout: Layout) -> Any:
     leaves, treedef = jax.tree.flatten(inner)
     pairs = zip(leaves, layout.inner, strict=True)
-    return treedef.unflatten(_abstract(split.shape, x.dtype) for x, split in pairs)
+    return jax.tree.unflatten(treedef, [_abstract(split.shape, x.dtype) for x, split in pairs])
 
 
 class Traced:
@@ -138,8 +138,8 @@ class TracedUpdate(Traced):
         seen = [x.astype(slot.seen_as) for x, slot in zip(weights, slots, strict=True)]
         extra = [x.data if is_share(x) else x for x in extra]
         results = self.run(group, self.plan, [*grads, *jax.tree.leaves(inner_state), *seen, *extra])
-        return results[: len(slots)], jax.tree.structure(self.shapes[1]).unflatten(
-            results[len(slots) :]
+        return results[: len(slots)], jax.tree.unflatten(
+            jax.tree.structure(self.shapes[1]), results[len(slots) :]
         )
 
 

@@ -33,7 +33,7 @@ def per_device(group: Group, fn: Callable[..., Any], *args: Any) -> Any:
         return fn(group, *jax.tree.map(unsplit, args))
     leaves, treedef = jax.tree.flatten(args)
     specs = [spec_of(group.axes, axis) for axis in split_axes(args)]
-    return run_mapped(group, lambda g, xs: fn(g, *treedef.unflatten(xs)), leaves, specs)
+    return run_mapped(group, lambda g, xs: fn(g, *jax.tree.unflatten(treedef, xs)), leaves, specs)
 
 
 def run_mapped(
@@ -70,7 +70,7 @@ def run_mapped(
     )(leaves)
     treedef, axes = traced
     queues = [collections.deque(leaves) for leaves in by_axis]
-    return treedef.unflatten([queues[axis].popleft() for axis in axes])
+    return jax.tree.unflatten(treedef, [queues[axis].popleft() for axis in axes])
 
 
 def _retyped(group: Group, x: Any, spec: P, manual: frozenset[str]) -> Any:
@@ -117,7 +117,7 @@ def is_concrete(x: Any) -> bool:
 
 
 def onto_mesh(group: Group, tree: Any) -> Any:
-    """Replicates on the mesh any array that lives elsewhere, which `jit` would refuse or retrace."""
+    """Replicates on the mesh any array from elsewhere, for which `jit` would fail or retrace."""
     if group.mapped or not isinstance(group.mesh, Mesh):
         return tree
     mesh, whole = group.mesh, group.sharding(None)

@@ -117,7 +117,8 @@ def _fallbacks(update: TracedUpdate, params: Params, state: Any) -> Iterator[Fal
     inner = [f"state{keystr(path)}" for path, _ in jax.tree.leaves_with_path(state)]
     names = dict(zip(update.block.arguments, [*params.names, *inner, *params.names], strict=False))
     for value, operation in update.plan.gathers():
-        queue, seen, found = collections.deque([value]), {value}, []
+        queue, seen = collections.deque([value]), {value}
+        found: list[str] = []
         while queue and not (found and found[-1].startswith("params")):
             x = queue.popleft()
             found += [names[x]] if x in names else []
@@ -146,7 +147,7 @@ def _advice(
     if grouped and temporary > max(memory.total / 4, 2**28):
         yield f'One bucket needs a buffer of {size(temporary)}. Pass group_bucket_size="auto".'
     if context.stage == 1 and memory.gradients > memory.total / 4:
-        yield f"Stage 1 holds {size(memory.gradients)} of whole gradients. Stage 2 holds 1/{group.n} of that."
+        yield f"Whole gradients take {size(memory.gradients)}. Stage 2 holds 1/{group.n} of that."
     if context.stage == 2 and memory.parameters > max(memory.total / 2, 2**30):
         yield f"Whole parameters take {size(memory.parameters)}. Stage 3 holds 1/{group.n} of that."
     trained = [slot.split for slot in layout.slots if is_trainable(slot.dtype)]

@@ -50,8 +50,10 @@ def unstacked(context: DistContext, params: Any, state: ZeroState) -> tuple[Grou
         return locate(context), params, state
     group = as_pmap_group(context, layout.n)
     if is_stack(wholes):
-        params = jax.tree.structure(params).unflatten(_join(group, *pair) for pair in wholes)
-    return group, params, treedef.unflatten(_join(group, *pair) for pair in shares)
+        params = jax.tree.unflatten(
+            jax.tree.structure(params), [_join(group, *pair) for pair in wholes]
+        )
+    return group, params, jax.tree.unflatten(treedef, [_join(group, *pair) for pair in shares])
 
 
 def _join(group: Group, stack: Any, split: Split) -> jax.Array:

@@ -44,7 +44,7 @@ class Traffic:
 
 @dataclasses.dataclass(frozen=True)
 class Fallback:
-    """An `operation` of the optimizer for which `size` elements that come from `leaf` are gathered."""
+    """An `operation` of the optimizer for which `size` elements from `leaf` are gathered."""
 
     operation: str
     leaf: str
@@ -116,7 +116,8 @@ class Plan:
         parts = [
             f"{self.parameter_count:,} parameters on N={self.n} devices",
             table(memory),
-            f"Activations are not counted. The largest temporary buffer adds {size(self.largest_temporary)}.",
+            "Activations are not counted. "
+            f"The largest temporary buffer adds {size(self.largest_temporary)}.",
             _shortened(
                 [f"Buckets ({self.padding:.2%} padding)", "dtype", "elements", "padding"], buckets
             ),

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxzero import _collectives, _partitioner
@@ -181,7 +180,7 @@ def layer(context: DistContext, fn: Callable[..., Any]) -> Callable[..., Any]:
             params, arrays = gather(context, params, arrays)
             tied = iter(arrays)
             given = (next(tied) if isinstance(x, jax.Array) else x for x in leaves)
-            args, kwargs = treedef.unflatten(given)
+            args, kwargs = jax.tree.unflatten(treedef, given)
             return fn(params, *args, **kwargs)
 
         return gather_and_call(params, arrays)
@@ -190,7 +189,7 @@ def layer(context: DistContext, fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def require_gathered(loss_of: Callable[[Any], jax.Array], params: Params) -> None:
-    """Refuses a loss that reaches into a share, as a penalty over `jax.tree.leaves(params)` does."""
+    """Refuses a loss that reaches into a share, as a penalty over `jax.tree.leaves` does."""
 
     def probed(datas: list[Any]) -> jax.Array:
         pairs = zip(datas, params.leaves, strict=True)

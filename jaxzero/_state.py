@@ -153,7 +153,9 @@ def partition_specs(context: DistContext, tree: Any) -> Any:
     def specs(path: Any, node: Any) -> Any:
         if is_state(node) or is_share(node):
             axes = node.layout.axes if is_state(node) else context.shard_axes
-            return jax.tree.structure(node).unflatten(spec_of(axes, a) for a in node.split_axes())
+            return jax.tree.unflatten(
+                jax.tree.structure(node), [spec_of(axes, a) for a in node.split_axes()]
+            )
         if not any(_name(key) in ("zero_masters", "zero_inner") for key in path):
             return spec_of((), None)
         # `nnx.state` erases a state's type and layout, but a padded shape still tells its split.

@@ -210,7 +210,7 @@ def _step(
     specs += [spec_of(caller.axes, axis) for axis in split_axes(rest)]
 
     def on_device(group: Group, leaves: list[Any]) -> Any:
-        batch, weights, state, key, inputs = treedef.unflatten(leaves)
+        batch, weights, state, key, inputs = jax.tree.unflatten(treedef, leaves)
         loss_fn = functools.partial(objective.loss_fn, **as_given(inputs))
         bound = dataclasses.replace(objective, loss_fn=loss_fn)
         return _device_step(engine, group, bound, flat.holding(weights), state, batch, key)
@@ -221,12 +221,13 @@ def _step(
     params = _update.new_params(caller, flat, moved)
     if caller.model_axes:
         pinned = zip(jax.tree.leaves(state), state.split_axes(), strict=True)
-        state = jax.tree.structure(state).unflatten(
-            constrain(caller, x, spec_of(caller.axes, axis)) for x, axis in pinned
+        state = jax.tree.unflatten(
+            jax.tree.structure(state),
+            [constrain(caller, x, spec_of(caller.axes, axis)) for x, axis in pinned],
         )
     if shardings and all(shardings):
         params = jax.lax.with_sharding_constraint(
-            params, jax.tree.structure(params).unflatten(shardings)
+            params, jax.tree.unflatten(jax.tree.structure(params), shardings)
         )
     return params, state, metrics
 

@@ -47,7 +47,7 @@ def as_shares(context: DistContext, params: Any, state: ZeroState) -> tuple[Grou
     params, state = onto_mesh(group, (params, state))
     check_state(group, state, Params.of(params))
     leaves, treedef = jax.tree.flatten(state.zero_inner)
-    inner = treedef.unflatten(map(Share.of, leaves, state.layout.inner))
+    inner = jax.tree.unflatten(treedef, map(Share.of, leaves, state.layout.inner))
     scaler = LossScaleState(*state.zero_scaler) if state.zero_scaler else None
     return group, Unsharded(_weights(group, params, state), inner, scaler)
 
@@ -77,4 +77,4 @@ def _at_true_shapes(group: Group, tree: Any) -> Any:
     leaves, treedef = jax.tree.flatten(tree, is_leaf=is_share)
     padded = [x for x in leaves if is_share(x) and x.split.is_padded]
     whole = dict(zip(padded, per_device(group, on_device, padded) if padded else [], strict=True))
-    return treedef.unflatten(whole.get(x, x.data) if is_share(x) else x for x in leaves)
+    return jax.tree.unflatten(treedef, [whole.get(x, x.data) if is_share(x) else x for x in leaves])

@@ -77,8 +77,8 @@ def step(
     new = new_params(caller, flat, moved)
     if not as_updates:
         return new, state
-    pairs = enumerate(zip(Params.of(new).leaves, flat.leaves, strict=True))
-    return flat.tree(_update(x if i in moved else None, old) for i, (x, old) in pairs), state
+    placed = [x if i in moved else None for i, x in enumerate(Params.of(new).leaves)]
+    return flat.tree(map(_update, placed, flat.leaves)), state
 
 
 def new_params(caller: Group, params: Params, moved: dict[int, Any]) -> Any:

@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.set_defaults(run=_plan)
     plan.add_argument(
         "model",
-        help="a safetensors file, a folder of them or their index; a checkpoint; or a count, as 7.5B",
+        help="a safetensors file, folder or index; a checkpoint; or a count, as 7.5B",
     )
     plan.add_argument("--devices", type=int, required=True, metavar="N")
     plan.add_argument(

@@ -71,11 +71,13 @@ def as_text(plans: list[Plan], optimizer: str, memory: int | None) -> str:
     ]
     if (best := _lowest(plans, memory)) and memory:
         lines.append(
-            f"Stage {best.stage} is the lowest that fits in {size(memory)}, with {size(memory - _needed(best))} to spare."
+            f"Stage {best.stage} is the lowest that fits in {size(memory)}, "
+            f"with {size(memory - _needed(best))} to spare."
         )
     elif memory:
         lines.append(
-            f"No stage fits in {size(memory)}: stage 3 needs {size(_needed(plans[-1]))}. Add devices."
+            f"No stage fits in {size(memory)}: stage 3 needs {size(_needed(plans[-1]))}. "
+            "Add devices."
         )
     lines.append('Activations are not counted. Buckets are those of group_bucket_size="auto".')
     return "\n".join(lines)

@@ -43,11 +43,11 @@ def shapes_of(model: str, n: int, dtype: Any) -> Shapes:
 
 
 def _from_count(count: int, n: int) -> Shapes:
-    """About a hundred square matrices, as in a transformer, with exactly `count` elements in all."""
+    """About a hundred square matrices, as in a transformer, with exactly `count` elements."""
     width = max(1, math.isqrt(count // 100))
     width = width // n * n or width
     matrices, rest = divmod(count, width * width)
-    shapes = {f"matrix{i}": (width, width) for i in range(matrices)}
+    shapes: dict[str, tuple[int, ...]] = {f"matrix{i}": (width, width) for i in range(matrices)}
     shapes |= {"rows": (rest // width, width), "vector": (rest % width,)}
     return {name: jax.ShapeDtypeStruct(s, jnp.bfloat16) for name, s in shapes.items() if all(s)}
 
@@ -98,7 +98,8 @@ def _merged(files: list[Path]) -> Shapes:
         more = _from_header(file)
         if twice := more.keys() & shapes.keys():
             raise ValueError(
-                f"{min(twice)!r} is in {file.name} and in another file. Name one model's file or index."
+                f"{min(twice)!r} is in {file.name} and in another file. "
+                "Name one model's file or index."
             )
         shapes |= more
     return shapes

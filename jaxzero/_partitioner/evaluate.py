@@ -41,7 +41,7 @@ class _Frame:
         for value, x in zip(plan.block.arguments, arguments, strict=True):
             self.arrays[value, plan.axes[value]] = x
         for wave in plan.waves:
-            partial = collections.defaultdict(list)
+            partial: dict[str, list[Value]] = collections.defaultdict(list)
             for task in wave.tasks:
                 operands = [self.read(value, axis) for value, axis in task.takes]
                 if task.local is None:

@@ -1,4 +1,4 @@
-"""A folder of numbered steps. A step appears and disappears by one rename, so it is never partial."""
+"""A folder of numbered steps. Each appears and disappears by one rename, so none is partial."""
 
 import os
 import re

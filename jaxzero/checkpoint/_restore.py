@@ -99,7 +99,9 @@ def restore(
             x.astype(s.seen_as) if s.has_master else None
             for x, s in zip(weights, layout.slots, strict=True)
         ),
-        treedef.unflatten(cast(arrays[key], x.dtype) for key, x in zip(inner, like, strict=True)),
+        jax.tree.unflatten(
+            treedef, [cast(arrays[key], x.dtype) for key, x in zip(inner, like, strict=True)]
+        ),
         onto_mesh(group, _loss_scale.start(group.context, scaler)),
         {layout: None},
     )
@@ -134,7 +136,8 @@ def _matched(folder: Path, manifest: Manifest, section: str, template: Any) -> l
 
     def mismatch(path: list[str], cause: str) -> CheckpointError:
         return CheckpointError(
-            f"The checkpoint {folder} is of another {what}: {_storage.label(section, path)} {cause}. "
+            f"The checkpoint {folder} is of another {what}: "
+            f"{_storage.label(section, path)} {cause}. "
             f"Restore with the {what} that was saved; tx.unshard and tx.shard can then convert it."
         )
 
@@ -160,7 +163,8 @@ def _padded(group: Group, manifest: Manifest, key: Key, split: Split) -> jax.Sha
     entry = manifest.arrays[key[0]][key[1]]
     if jax.dtypes.canonicalize_dtype(entry.dtype) != entry.dtype:
         raise CheckpointError(
-            f"{_storage.label(key[0], entry.path)} is {entry.dtype}. Turn on jax_enable_x64 to read it."
+            f"{_storage.label(key[0], entry.path)} is {entry.dtype}. "
+            "Turn on jax_enable_x64 to read it."
         )
     shape = Split(tuple(entry.shape), split.axis, split.n).padded_shape
     return jax.ShapeDtypeStruct(shape, jnp.dtype(entry.dtype), sharding=group.sharding(split.axis))

@@ -99,7 +99,7 @@ def _open(folder: Path, key: Key) -> Any:
 
 
 def finish_writing(folder: Path, shapes: dict[Key, list[int]]) -> None:
-    """Cuts the padded arrays to their true `shapes`. One process does this, once all have written."""
+    """Cuts the padded arrays to their true `shapes`. One process does this, after all wrote."""
     if (marker := folder / "commit_success.txt").exists():
         _manifest.write_durably(marker, "Complete.\n")  # Orbax put an absolute path in it.
     # Listed as host arrays, they load with no template on any machine, and say nothing of N.
@@ -150,7 +150,7 @@ def read(folder: Path, manifest: Manifest, wanted: dict[Key, Any]) -> dict[Key, 
         raise
 
     def found(key: Key) -> Any:
-        like = abstract[key]
+        like: Any = abstract[key]
         if math.prod(like.shape):
             return tree[key[0]][key[1]]
         nothing = np.zeros(like.shape, like.dtype)

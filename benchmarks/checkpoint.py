@@ -1,0 +1,63 @@
+"""The extra memory of a save and a restore, on the CPU, where devices and host share one memory."""
+
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import launch
+import numpy as np
+import orbax.checkpoint  # noqa: F401  Loading it is not part of a save.
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+import jaxzero
+from benchmarks import peers
+
+
+def resident() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+
+def growth(action: Callable[[], Any]) -> int:
+    """How far the resident set rises above its start while `action` runs."""
+    start, peak, done = resident(), [0], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.002):
+            peak[0] = max(peak[0], resident())
+
+    threading.Thread(target=watch, daemon=True).start()
+    action()
+    done.set()
+    return peak[0] - start
+
+
+def main() -> None:
+    launch.join()
+    tx = jaxzero.zero(
+        peers.OPTIMIZER, "data", mesh=Mesh(np.array(jax.devices()), ("data",)), stage=3
+    )
+    rng = np.random.default_rng(0)
+    params = tx.shard_params(
+        [rng.random((2001, 2001), np.float32).astype("bfloat16") for _ in range(16)]
+    )
+    params, state = jax.block_until_ready(tx.step(params, tx.init(params), params))
+    held = sum(shard.data.nbytes for x in jax.tree.leaves(state) for shard in x.addressable_shards)
+    with tempfile.TemporaryDirectory() as own:
+        name = np.frombuffer(own.encode(), np.uint8)
+        folder = bytes(np.asarray(multihost_utils.broadcast_one_to_all(name), np.uint8)).decode()
+        saving = growth(lambda: jaxzero.checkpoint.save(folder, 1, tx, params, state))
+        restoring = growth(
+            lambda: jax.block_until_ready(jaxzero.checkpoint.restore(folder, tx, params).params)
+        )
+        multihost_utils.sync_global_devices("restored")
+    print(
+        f"state {held / 1e6:.0f} MB, save +{saving / 1e6:.0f} MB, restore +{restoring / 1e6:.0f} MB"
+    )
+
+
+if __name__ == "__main__":
+    main()
