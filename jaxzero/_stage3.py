@@ -1,6 +1,5 @@
 """Stage 3: parameters that are kept as shares, and gathered where the model uses them."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxzero import _collectives, _partitioner
@@ -21,12 +21,14 @@ from jaxzero._split import Split, Splitter, best_split
 
 
 @share_node
-class _Gated(Share):
-    """A share to whose gradient this device adds nothing, not even NaN, unless `gate` is true.
+class _Tapped(Share):
+    """A share whose gradient goes to `view`, a float32 copy that the forward pass never reads.
 
+    This device adds nothing to that gradient, not even NaN, where there is a `gate` that is false.
     The gate has the axes that come before the split one, so it is sliced along with the data.
     """
 
+    view: Any = None
     gate: Any = None
 
 
@@ -35,12 +37,10 @@ class _Probe(Share):
     """A share whose gather does not read it."""
 
 
-def viewed(share: Share, data: jax.Array, weight: jax.Array | None) -> Share:
-    """`share` with other `data`, to whose gradient this device adds nothing if `weight` is zero."""
-    if weight is None:
-        return dataclasses.replace(share, data=data)
-    gate = jnp.broadcast_to(weight != 0, data.shape[: share.axis])
-    return _Gated(data, share.axis, share.length, share.n, share.dtype, gate)
+def viewed(share: Share, view: jax.Array, weight: jax.Array | None) -> Share:
+    """`share` with its gradient sent to `view`, and none from this device if `weight` is zero."""
+    gate = None if weight is None else jnp.broadcast_to(weight != 0, view.shape[: share.axis])
+    return _Tapped(share.data, share.axis, share.length, share.n, share.dtype, view, gate)
 
 
 def splits_for(n: int, params: Params, stacked: Any) -> list[Split]:
@@ -115,14 +115,15 @@ def gather(context: DistContext, tree: Any, activations: list[Any]) -> tuple[Any
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _gather(caller: Group, shares: list[Share], activations: list[Any]) -> tuple[Any, Any]:
     splits, dtypes = [x.split for x in shares], [x.dtype for x in shares]
-    views = [x.data.dtype for x in shares]
+    views = [getattr(x, "view", x.data) for x in shares]
+    view_dtypes = [view.dtype for view in views]
 
     def collect(group: Group, datas: list[Any]) -> list[jax.Array]:
         wholes = _collectives.gather(group, datas, splits, to="varying")
         return [vary(x, group.context.data_axes) for x in wholes]
 
     @jax.custom_vjp
-    def gathered(datas: list[Any], gates: list[Any], activations: list[Any]) -> tuple[Any, Any]:
+    def gathered(views: Any, datas: Any, gates: Any, activations: Any) -> tuple[Any, Any]:
         datas = [x.astype(dtype) for x, dtype in zip(datas, dtypes, strict=True)]
         if activations:  # Or XLA would gather every layer at the start.
             datas, activations = after(datas, activations, caller.platform)
@@ -131,11 +132,11 @@ def _gather(caller: Group, shares: list[Share], activations: list[Any]) -> tuple
         specs = [caller.sharding(split.axis).spec for split in splits]
         return run_mapped(caller, collect, datas, specs), activations
 
-    def forward(datas: list[Any], gates: list[Any], activations: list[Any]) -> tuple[Any, Any]:
-        plain = jax.tree.map(lambda x: x.value, (datas, gates, activations))
-        return gathered(*plain), {i: plain[1][i] for i, x in enumerate(datas) if x.perturbed}
+    def forward(views: Any, datas: Any, gates: Any, activations: Any) -> tuple[Any, Any]:
+        plain = jax.tree.map(lambda x: x.value, (views, datas, gates, activations))
+        return gathered(*plain), {i: plain[2][i] for i, x in enumerate(views) if x.perturbed}
 
-    def backward(gates: dict[int, Any], cotangents: Any) -> tuple[list[Any], None, list[Any]]:
+    def backward(gates: dict[int, Any], cotangents: Any) -> tuple[Any, None, None, Any]:
         wholes, passed = jax.tree.map(
             lambda x: None if isinstance(x, SymbolicZero) else x, cotangents
         )
@@ -146,14 +147,14 @@ def _gather(caller: Group, shares: list[Share], activations: list[Any]) -> tuple
         # Or it would reduce every gradient at the end. With checking, this would change types.
         if jax.tree.leaves(passed) and not caller.is_checked():
             passed, sums = after(passed, sums, caller.platform)
-        grads = [sums[i].astype(view) if i in sums else None for i, view in enumerate(views)]
-        return grads, None, passed
+        grads = [sums[i].astype(d) if i in sums else None for i, d in enumerate(view_dtypes)]
+        return grads, None, None, passed
 
     gathered.defvjp(forward, backward, symbolic_zeros=True)
     if caller.mapped:
         activations = [vary(x, caller.context.data_axes) for x in activations]
     gates = [getattr(x, "gate", None) for x in shares]
-    return gathered([x.data for x in shares], gates, activations)
+    return gathered(views, [lax.stop_gradient(x.data) for x in shares], gates, activations)
 
 
 def _through(gate: jax.Array | None, x: jax.Array) -> jax.Array:
