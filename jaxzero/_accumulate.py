@@ -18,7 +18,9 @@ from jaxzero._group import Group
 from jaxzero._params import Params, is_trainable
 from jaxzero._placement import unsplit
 from jaxzero._share import is_share
-from jaxzero._split import Split, is_key
+from jaxzero._split import is_key
+from jaxzero._stacks import stack
+from jaxzero._state import Layout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,7 @@ def accumulate(
     group: Group,
     objective: Objective,
     params: Params,
-    splits: list[Split],
+    layout: Layout,
     wanted: list[int],
     scale: Any,
     batch: Any,
@@ -61,17 +63,19 @@ def accumulate(
     def contribution(microbatch: Any, weight: Any, key: Any) -> Any:
         local, results = backward(microbatch, weight, key)
         by_position = dict(zip(wanted, local, strict=True))
-        grads = {i: unsplit(by_position[i]) for i in order}
+        grads = layout.stacks.fold({i: unsplit(by_position[i]) for i in order}, stack)
         if weight is not None and group.context.stage < 3:
             # A mean over no tokens is NaN, which a weight of zero does not cancel.
             grads = {i: jnp.where(weight == 0, 0, g) for i, g in grads.items()}
         if group.context.stage == 2:
-            grads = _gradients.scattered(group, grads, splits)
+            grads = _gradients.scattered(group, grads, layout.splits)
         return grads, jax.tree.map_with_path(lambda path, x: _term(path, x, weight), results)
 
     grads, results = _summed(contribution, inputs, first, count)
     if group.context.stage == 1:
-        grads = _gradients.scattered(group, {i: grads[i] for i in order}, splits)
+        grads = _gradients.scattered(
+            group, {i: grads[i] for i in order if i in grads}, layout.splits
+        )
     if group.context.stage < 3:  # At stage 3, the gather's transpose has done this too.
         grads = _gradients.across_replicas(group, grads)
 

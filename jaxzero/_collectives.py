@@ -75,7 +75,7 @@ def sum_to_shares(group: Group, arrays: Arrays, splits: Sequence[Split]) -> list
     buckets = buckets_of(group, splits, [x.dtype for x in arrays])
     for bucket, following in itertools.pairwise([*buckets, []]):
         first = bucket[0]
-        if len(bucket) == 1:
+        if _travels_as_it_is(group, bucket, splits):
             total = _sum_scatter(group, pad(out[first], splits[first]), splits[first].axis)
         else:
             buffer = _pack(group, [_as_rows(out[i], splits[i]) for i in bucket])
@@ -86,9 +86,7 @@ def sum_to_shares(group: Group, arrays: Arrays, splits: Sequence[Split]) -> list
             waiting, total = after([out[i] for i in following], total, group.platform)
             for i, x in zip(following, waiting, strict=True):
                 out[i] = x
-        parts = (
-            _cut(group, total, [splits[i].share_size for i in bucket]) if bucket[1:] else [total]
-        )
+        parts = cut(group, total, [splits[i].share_size for i in bucket]) if bucket[1:] else [total]
         for i, part in zip(bucket, parts, strict=True):
             out[i] = part.reshape(splits[i].share_shape)
 
@@ -116,13 +114,13 @@ def gather(
 
     out = list(shares)
     for bucket in buckets_of(group, splits, [x.dtype for x in shares]):
-        if len(bucket) == 1:
+        if _travels_as_it_is(group, bucket, splits):
             (i,) = bucket
             parts = [unpad(all_gather(as_bits(shares[i]), splits[i].axis), splits[i])]
         else:
             row = _pack(group, [as_bits(shares[i]).reshape(1, -1) for i in bucket])
             buffer = all_gather(row, 0).reshape(group.n, -1)
-            columns = _cut(group, buffer, [splits[i].share_size for i in bucket])
+            columns = cut(group, buffer, [splits[i].share_size for i in bucket])
             parts = [_from_rows(x, splits[i]) for i, x in zip(bucket, columns, strict=True)]
         for i, part in zip(bucket, parts, strict=True):
             out[i] = _from_bits(part, shares[i].dtype)
@@ -142,10 +140,15 @@ def all_reduce(
             continue
         total = reduce(jnp.concatenate([arrays[i].reshape(-1) for i in bucket]), axes)
         for i, part in zip(
-            bucket, _cut(group, total, [arrays[i].size for i in bucket]), strict=True
+            bucket, cut(group, total, [arrays[i].size for i in bucket]), strict=True
         ):
             out[i] = part.reshape(arrays[i].shape)
     return out
+
+
+def _travels_as_it_is(group: Group, bucket: list[int], splits: Sequence[Split]) -> bool:
+    # For a collective along a later axis, XLA:CPU transposes the leaf and its state with it.
+    return len(bucket) == 1 and (group.platform != "cpu" or splits[bucket[0]].axis == 0)
 
 
 def _sum_scatter(group: Group, x: jax.Array, axis: Any) -> jax.Array:
@@ -180,9 +183,12 @@ def _pack(group: Group, columns: Arrays) -> jax.Array:
     return buffer.reshape(len(buffer), -1, _TPU_LANES)
 
 
-def _cut(group: Group, buffer: jax.Array, widths: Sequence[int]) -> list[jax.Array]:
+def cut(group: Group, buffer: jax.Array, widths: Sequence[int], axis: int = -1) -> list[jax.Array]:
+    """The consecutive parts of `buffer` that have these `widths`."""
     starts: list[Any] = list(itertools.accumulate(widths[:-1], initial=0))
-    axis = buffer.ndim - 1
+    axis %= buffer.ndim
+    if widths == [buffer.shape[axis]]:
+        return [buffer]
     if group.platform != "cpu":
         return [
             lax.slice_in_dim(buffer, a, a + n, axis=axis)

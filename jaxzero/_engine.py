@@ -13,6 +13,7 @@ from jaxzero import _init, _update
 from jaxzero._context import DistContext
 from jaxzero._extras import as_tree_of_arrays
 from jaxzero._group import Group, locate
+from jaxzero._layout import lay_out
 from jaxzero._loss_scale import LossScaleState
 from jaxzero._params import Params, is_array, require_params, without_settings
 from jaxzero._placement import is_concrete, onto_mesh, to_share
@@ -94,7 +95,7 @@ class Engine:
         if not group.mapped and not isinstance(group.mesh, Mesh):
             return jax.eval_shape(from_zeros)
         flat = Params.of(shapes)
-        _, traced = _init.lay_out(self.optimizer, group, flat)
+        _, traced = lay_out(self.optimizer, group, flat)
         for i, name in enumerate(flat.names):
             if traced.reads(i):
                 raise ValueError(

@@ -1,6 +1,6 @@
 """From each device's own gradients to its share of the combined ones."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -18,12 +18,17 @@ from jaxzero._split import Split
 Grads = dict[int, Any]
 
 
-def combined(group: Group, params: Params, grads: Grads, splits: Sequence[Split]) -> Grads:
+def check_types(group: Group, params: Params, grads: Grads) -> None:
+    """Refuses what `shard_map` has typed as reduced when it must not be, and the reverse."""
+    if group.is_checked():
+        for i, x in grads.items():
+            if not is_share(x):
+                _check_type(group, params.names[i].replace("params", "grads", 1), x)
+
+
+def combined(group: Group, grads: Grads, splits: Mapping[int, Split]) -> Grads:
     """Shares of the gradients, combined across devices as `reduction` says."""
     whole = {i: x for i, x in grads.items() if not is_share(x)}
-    if group.is_checked():
-        for i, x in whole.items():
-            _check_type(group, params.names[i].replace("params", "grads", 1), x)
     if group.context.reduction == "none":
         return taken(group, grads, splits)
     # The gradient of a stage-3 share was summed on its way back through the gather.
@@ -34,12 +39,12 @@ def combined(group: Group, params: Params, grads: Grads, splits: Sequence[Split]
     return {i: x / group.workers for i, x in sums.items()}
 
 
-def taken(group: Group, grads: Grads, splits: Sequence[Split]) -> Grads:
+def taken(group: Group, grads: Grads, splits: Mapping[int, Split]) -> Grads:
     """Shares of gradients that are final already."""
     return {i: at_least_float32(own_share(group, x, splits[i])) for i, x in grads.items()}
 
 
-def scattered(group: Group, grads: Grads, splits: Sequence[Split]) -> Grads:
+def scattered(group: Group, grads: Grads, splits: Mapping[int, Split]) -> Grads:
     sums = sum_to_shares(group, list(grads.values()), [splits[i] for i in grads])
     return dict(zip(grads, sums, strict=True))
 
@@ -48,7 +53,7 @@ def across_replicas(group: Group, shares: Grads) -> Grads:
     return dict(zip(shares, sum_over_replicas(group, list(shares.values())), strict=True))
 
 
-def global_norm(group: Group, shares: Grads, splits: Sequence[Split]) -> jax.Array:
+def global_norm(group: Group, shares: Grads, splits: Mapping[int, Split]) -> jax.Array:
     split = whole = jax.numpy.zeros(())
     for i, x in shares.items():
         squares = (abs(fill_padding(group, x, splits[i], 0)) ** 2).sum()

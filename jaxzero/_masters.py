@@ -12,6 +12,7 @@ from jaxzero._group import Group
 from jaxzero._params import Params
 from jaxzero._share import is_share, take_share
 from jaxzero._split import Split
+from jaxzero._stacks import Folded, stack
 from jaxzero._state import ZeroState
 
 
@@ -33,18 +34,16 @@ def refreshed(master: jax.Array, param: jax.Array) -> jax.Array:
     return jnp.where(unchanged, master, param.astype(master.dtype))
 
 
-def weights(group: Group, params: Params, state: ZeroState) -> list[jax.Array]:
+def weights(group: Group, params: Params, state: ZeroState) -> Folded:
     """This device's share of each parameter, at the best precision that is known of it."""
-    shares = []
-    for param, master, slot in zip(
-        params.leaves, state.zero_masters, state.layout.slots, strict=True
-    ):
-        share = own_share(group, param, slot.split)
+    layout, (masters, _) = state.layout, state.folded()
+    shares = {}
+    for i, param in layout.stacks.fold(dict(enumerate(params.leaves)), stack).items():
+        share = own_share(group, param, layout.splits[i])
         # Parameters that were cast to varying for `grad` are still the same on every device.
-        repeated = (
-            group.context.data_axes if slot.split.axis is None else group.context.replica_axes
-        )
-        if jnp.issubdtype(slot.dtype, jnp.floating) and varying_axes(share) & set(repeated):
-            share = lax.pmax(share, tuple(varying_axes(share) & set(repeated)))
-        shares.append(share if master is None else refreshed(master, share))
+        is_whole = layout.splits[i].axis is None
+        repeated = set(group.context.data_axes if is_whole else group.context.replica_axes)
+        if jnp.issubdtype(share.dtype, jnp.floating) and varying_axes(share) & repeated:
+            share = lax.pmax(share, tuple(varying_axes(share) & repeated))
+        shares[i] = refreshed(masters[i], share) if i in masters else share
     return shares

@@ -1,5 +1,7 @@
 """The wrapped optimizer, traced at the true shapes and run on shares."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +17,8 @@ from jaxzero._group import Group
 from jaxzero._params import Params, is_trainable
 from jaxzero._share import fill_padding, is_share
 from jaxzero._split import Split, Splitter
-from jaxzero._state import Layout, Slot
+from jaxzero._stacks import Folded, Stacks
+from jaxzero._state import Layout, Slot, ZeroState, is_stacked
 
 
 def _abstract(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
@@ -27,10 +30,12 @@ def seen_params(params: Params, slots: Sequence[Slot]) -> Any:
     return params.tree(_abstract(slot.split.shape, slot.seen_as) for slot in slots)
 
 
-def seen_state(inner: Any, layout: Layout) -> Any:
-    leaves, treedef = jax.tree.flatten(inner)
-    pairs = zip(leaves, layout.inner, strict=True)
-    return jax.tree.unflatten(treedef, [_abstract(split.shape, x.dtype) for x, split in pairs])
+def seen_state(state: ZeroState) -> Any:
+    """The wrapped optimizer's state at its true shapes, in the abstract."""
+    layout, (_, inner) = state.layout, state.folded()
+    leaves = layout.inner_stacks.unfold(inner, lambda stack: [stack] * len(stack))
+    shapes = (_abstract(split.shape, leaves[i].dtype) for i, split in enumerate(layout.inner))
+    return jax.tree.unflatten(jax.tree.structure(state.zero_inner, is_leaf=is_stacked), shapes)
 
 
 class Traced:
@@ -77,12 +82,14 @@ def _strongly_typed(x: Any, dtype: Any) -> jax.Array:
 
 
 class TracedUpdate(Traced):
-    """`optimizer.update` for one tree of parameters.
+    """`optimizer.update` for one tree of parameters, and an `inner_state` in the abstract.
 
     Attributes:
         wanted: For each parameter, whether the optimizer reads its gradient.
         moving: For each parameter, whether its update can be anything but zero.
-        inner: The splits of the new state's leaves.
+        extra_read: For each leaf of the extra arguments, whether it is read.
+        treedef: The new inner state's structure.
+        new_layout: That of the new state, whose shapes may differ from the old one's.
     """
 
     def __init__(
@@ -103,44 +110,61 @@ class TracedUpdate(Traced):
                 x.shape, (x.data if is_share(x) else x).dtype, weak_type=weak
             )
 
-        slots, self.layout = layout.slots, layout
-        like_params = seen_params(params, slots)
+        like_params = seen_params(params, layout.slots)
         seen_extra = jax.tree.map(seen, extra, is_leaf=is_share)
-        state = seen_state(inner_state, layout)
-        super().__init__(update, like_params, state, like_params, seen_extra)
+        super().__init__(update, like_params, inner_state, like_params, seen_extra)
 
-        splitter, trainable = layout.splitter(), [is_trainable(slot.dtype) for slot in slots]
+        trainable = [is_trainable(slot.dtype) for slot in layout.slots]
         updates = zip(trainable, self.block.results, strict=False)
         self.wanted = [can and self.reads(i) for i, can in enumerate(trainable)]
         self.moving = [can and not partitioner.is_zero(update) for can, update in updates]
-        self.inner = tuple(splitter(x.shape, x.dtype) for x in jax.tree.leaves(self.shapes[1]))
+        given = jax.tree.leaves(extra, is_leaf=is_share)
+        self.extra_splits = [x.split if is_share(x) else None for x in given]
+        self.extra_read = [self.reads(i - len(given)) for i in range(len(given))]
+        self.treedef = jax.tree.structure(self.shapes[1])
+        self.stack(layout)
 
-        splits = [slot.split for slot in slots]
-        given = [x.split if is_share(x) else None for x in jax.tree.leaves(extra, is_leaf=is_share)]
-        takes = [*splits, *layout.inner, *splits]
-        self.extra_read = [self.reads(len(takes) + i) for i in range(len(given))]
-        self.plan = self.schedule(splitter, [*takes, *given], [*splits, *self.inner])
+    def stack(self, layout: Layout) -> bool:
+        """Makes this work on the stacks of `layout`. Tells whether it keeps them in one piece."""
+        splitter, count = layout.splitter(), len(layout.slots)
+        inner = tuple(splitter(x.shape, x.dtype) for x in jax.tree.leaves(self.shapes[1]))
+        self.layout = self.new_layout = layout
+        if [split.shape for split in inner] != [split.shape for split in layout.inner]:
+            self.new_layout = dataclasses.replace(layout, inner=inner, inner_stacks=Stacks())
+        if not layout.stacks.members:
+            return True
+        stacks = layout.stacks
+        takes = (
+            stacks + layout.inner_stacks.shifted(count) + stacks.shifted(count + len(layout.inner))
+        )
+        gives = stacks + self.new_layout.inner_stacks.shifted(count)
+        self.block, intact = partitioner.vectorize(self.block, takes.members, gives.members)
+        return intact and self.new_layout is layout
+
+    @functools.cached_property
+    def plan(self) -> partitioner.Schedule:
+        layout = self.layout
+        takes = self._arguments(layout.splits, layout.inner_splits, layout.splits)
+        gives = [*layout.splits.values(), *self.new_layout.inner_splits.values()]
+        return self.schedule(layout.splitter(), takes + self.extra_splits, gives)
 
     def __call__(
-        self,
-        group: Group,
-        grads: Sequence[Any],
-        inner_state: Any,
-        weights: Sequence[jax.Array],
-        extra: Sequence[Any],
-    ) -> tuple[list[jax.Array], Any]:
-        """Shares of the updates and of the new state. A gradient that is not wanted is `None`."""
-        slots = self.layout.slots
-        grads = list(grads)
-        for i, (slot, value) in enumerate(zip(slots, self.block.arguments, strict=False)):
-            if grads[i] is None and self.reads(i):  # An integer leaf.
-                grads[i] = jnp.zeros_like(weights[i], value.dtype, slot.split.share_shape)
-        seen = [x.astype(slot.seen_as) for x, slot in zip(weights, slots, strict=True)]
+        self, group: Group, grads: Folded, inner: Folded, weights: Folded, extra: Sequence[Any]
+    ) -> tuple[Folded, Folded]:
+        """Shares of the updates and of the new state. A gradient that is not wanted is absent."""
+        layout = self.layout
+        seen = {i: x.astype(layout.slots[i].seen_as) for i, x in weights.items()}
+        # Only an integer leaf's gradient is read and yet not wanted.
+        zeros = {i: jnp.zeros_like(x) for i, x in seen.items() if i not in grads and self.reads(i)}
         extra = [x.data if is_share(x) else x for x in extra]
-        results = self.run(group, self.plan, [*grads, *jax.tree.leaves(inner_state), *seen, *extra])
-        return results[: len(slots)], jax.tree.unflatten(
-            jax.tree.structure(self.shapes[1]), results[len(slots) :]
-        )
+        arguments = self._arguments(grads | zeros, inner, seen) + extra
+        results = iter(self.run(group, self.plan, arguments))
+        updates = {i: next(results) for i in layout.splits}
+        return updates, dict(zip(self.new_layout.inner_splits, results, strict=True))
+
+    def _arguments(self, grads: Folded, inner: Folded, weights: Folded) -> list[Any]:
+        params, leaves = range(len(self.layout.slots)), range(len(self.layout.inner))
+        return [*map(grads.get, params), *map(inner.get, leaves), *map(weights.get, params)]
 
 
 def trace_with_loss(

@@ -1,7 +1,7 @@
 """Will it fit? Memory and traffic from shapes alone."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jaxzero import _traffic
 from jaxzero._collectives import buckets_of
 from jaxzero._context import require
 from jaxzero._group import Group, locate
-from jaxzero._init import lay_out
+from jaxzero._layout import lay_out
 from jaxzero._optimizer import TracedUpdate, trace_with_loss
 from jaxzero._params import Params, is_trainable, require_params
 from jaxzero._report import Bucket, Fallback, Memory, Plan, Traffic, size
@@ -53,9 +53,11 @@ def plan(tx: ZeroTransformation, params: Any, *, grad_dtype: DTypeLike = jnp.flo
         ) from error
 
     arrays = [(slot.split, slot.dtype) for slot in layout.slots]
-    wanted = [x for x, flag in zip(arrays, update.wanted, strict=True) if flag]
-    moving = [i for i, flag in enumerate(update.moving) if flag]
-    gathered = [arrays[i] for i in moving]
+    folded = {i: (split, layout.slots[i].dtype) for i, split in layout.splits.items()}
+    wanted = [x for i, x in folded.items() if update.wanted[i]]
+    gathered = [x for i, x in folded.items() if update.moving[i]]
+    members = layout.stacks.fold({i: [name] for i, name in enumerate(flat.names)}, _joined)
+    names = [members[i] for i in folded if update.moving[i]]
     transfers = [*_traffic.of_gradients(group, wanted), *_traffic.of_optimizer(group, update.plan)]
     if group.context.stage < 3:
         transfers += _traffic.of_gather(group, "parameters", gathered)
@@ -77,7 +79,7 @@ def plan(tx: ZeroTransformation, params: Any, *, grad_dtype: DTypeLike = jnp.flo
         _bytes(masters, True),
         _bytes(state, True),
     )
-    buckets = tuple(_buckets(group, [flat.names[i] for i in moving], gathered))
+    buckets = tuple(_buckets(group, names, gathered))
     temporary = max((transfer.nbytes for transfer in transfers), default=0)
     return Plan(
         n=group.n,
@@ -97,12 +99,18 @@ def _bytes(arrays: _traffic.Arrays, sharded: bool) -> int:
     return sum((s.share_size if sharded else s.size) * dtype.itemsize for s, dtype in arrays)
 
 
-def _buckets(group: Group, names: list[str], arrays: _traffic.Arrays) -> Iterator[Bucket]:
+def _joined(lists: Iterable[list[str]]) -> list[str]:
+    return [name for names in lists for name in names]
+
+
+def _buckets(group: Group, names: list[list[str]], arrays: _traffic.Arrays) -> Iterator[Bucket]:
     splits, dtypes = [split for split, _ in arrays], [dtype for _, dtype in arrays]
     for bucket in buckets_of(group, splits, dtypes):
         elements = sum(splits[i].padded_size for i in bucket)
         padding = elements - sum(splits[i].size for i in bucket)
-        yield Bucket(tuple(names[i] for i in bucket), dtypes[bucket[0]].name, elements, padding)
+        yield Bucket(
+            tuple(_joined(names[i] for i in bucket)), dtypes[bucket[0]].name, elements, padding
+        )
 
 
 def _totals(transfers: list[_traffic.Transfer]) -> Iterator[Traffic]:

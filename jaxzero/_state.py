@@ -1,6 +1,7 @@
 """The state of a sharded optimizer, and what it remembers of how it was made."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxzero._group import Group, locate, spec_of
 from jaxzero._params import Params
 from jaxzero._share import is_share
 from jaxzero._split import Split, Splitter
+from jaxzero._stacks import Folded, Stacks
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -33,12 +35,40 @@ class Layout:
     n: int
     slots: tuple[Slot, ...]
     inner: tuple[Split, ...]
+    stacks: Stacks  # Of the parameters, and of their masters.
+    inner_stacks: Stacks
+
+    def __hash__(self) -> int:
+        return hash((self.n, len(self.slots)))  # JAX asks for it at every call of a step.
 
     def __repr__(self) -> str:
         return f"Layout(n={self.n})"
 
     def splitter(self) -> Splitter:
-        return Splitter(self.n, (slot.split for slot in self.slots))
+        own = [slot.split for slot in self.slots]
+        return Splitter(self.n, [*self.splits.values(), *own])
+
+    @functools.cached_property
+    def splits(self) -> dict[int, Split]:
+        """Of the parameters, folded."""
+        return self.stacks.splits([slot.split for slot in self.slots])
+
+    @functools.cached_property
+    def inner_splits(self) -> dict[int, Split]:
+        return self.inner_stacks.splits(self.inner)
+
+    def stack_positions(self) -> tuple[list[int], list[int]]:
+        """Where the stacks of masters stand, and those of the inner state."""
+        masters = [stack[0] for stack in self.stacks.members if self.slots[stack[0]].has_master]
+        return masters, [stack[0] for stack in self.inner_stacks.members]
+
+
+class Stacked(NamedTuple):
+    """Stands in the inner state for a leaf that is held in a stack."""
+
+
+def is_stacked(x: object) -> bool:
+    return isinstance(x, Stacked)
 
 
 class ZeroState(NamedTuple):
@@ -47,6 +77,7 @@ class ZeroState(NamedTuple):
     Attributes:
         zero_masters: For each parameter, a share of its float32 master, or `None`.
         zero_inner: The wrapped optimizer's state, with a share for each leaf.
+        zero_stacks: Shares of stacks, whose members are left out of the two fields above.
         zero_scaler: The loss scale and its counters, if there are any.
         zero_layout: `{layout: None}`. JAX treats a key as static, and unlike a registered class
             it passes through the serializers of Flax and Orbax.
@@ -54,6 +85,7 @@ class ZeroState(NamedTuple):
 
     zero_masters: tuple[Any, ...]
     zero_inner: Any
+    zero_stacks: tuple[Any, ...]
     zero_scaler: tuple[Any, ...]
     zero_layout: dict[Layout, None]
 
@@ -62,11 +94,41 @@ class ZeroState(NamedTuple):
         (layout,) = self.zero_layout
         return layout
 
+    @classmethod
+    def of(
+        cls, layout: Layout, masters: Folded, inner: Folded, treedef: Any, scaler: tuple[Any, ...]
+    ) -> "ZeroState":
+        """The inverse of `folded`. `treedef` is that of the wrapped optimizer's own state."""
+        masters, inner = dict(masters), dict(inner)
+        of_masters, of_inner = layout.stack_positions()
+        stacks = (*map(masters.pop, of_masters), *map(inner.pop, of_inner))
+        return cls(
+            tuple(masters.get(i) for i in range(len(layout.slots))),
+            treedef.unflatten(inner.get(i, Stacked()) for i in range(len(layout.inner))),
+            stacks,
+            scaler,
+            {layout: None},
+        )
+
+    def folded(self) -> tuple[Folded, Folded]:
+        """The masters, and the leaves of the inner state."""
+        masters = {i: x for i, x in enumerate(self.zero_masters) if x is not None}
+        leaves = jax.tree.leaves(self.zero_inner, is_leaf=is_stacked)
+        inner = {i: x for i, x in enumerate(leaves) if not is_stacked(x)}
+        of_masters, of_inner = self.layout.stack_positions()
+        masters.update(zip(of_masters, self.zero_stacks, strict=False))
+        inner.update(zip(of_inner, self.zero_stacks[len(of_masters) :], strict=True))
+        return masters, inner
+
     def splits(self) -> list[Split]:
         """The split of each leaf of this state."""
         layout = self.layout
-        masters = [slot.split for slot in layout.slots if slot.has_master]
-        return [*masters, *layout.inner, *[Split((), None, layout.n)] * len(self.zero_scaler)]
+        masters = {i: split for i, split in layout.splits.items() if layout.slots[i].has_master}
+        inner = dict(layout.inner_splits)
+        of_masters, of_inner = layout.stack_positions()
+        stacks = [*map(masters.pop, of_masters), *map(inner.pop, of_inner)]
+        scaler = [Split((), None, layout.n)] * len(self.zero_scaler)
+        return [*masters.values(), *inner.values(), *stacks, *scaler]
 
     def split_axes(self) -> list[int | None]:
         return [split.axis for split in self.splits()]
@@ -156,11 +218,13 @@ def partition_specs(context: DistContext, tree: Any) -> Any:
             return jax.tree.unflatten(
                 jax.tree.structure(node), [spec_of(axes, a) for a in node.split_axes()]
             )
-        if not any(_name(key) in ("zero_masters", "zero_inner") for key in path):
+        names = {_name(key) for key in path}
+        if names.isdisjoint(["zero_masters", "zero_inner", "zero_stacks"]):
             return spec_of((), None)
         # `nnx.state` erases a state's type and layout, but a padded shape still tells its split.
-        split = Splitter(locate(context).n)(jnp.shape(node), jnp.result_type(node))
-        return spec_of(context.shard_axes, split.axis)
+        stacked = int("zero_stacks" in names)
+        axis = Splitter(locate(context).n)(jnp.shape(node)[stacked:], jnp.result_type(node)).axis
+        return spec_of(context.shard_axes, None if axis is None else axis + stacked)
 
     return jax.tree.map_with_path(specs, tree, is_leaf=lambda x: is_state(x) or is_share(x))
 

@@ -21,7 +21,7 @@ from jaxzero._extras import as_given, as_tree_of_arrays
 from jaxzero._gradients import global_norm
 from jaxzero._group import Group, locate, spec_of
 from jaxzero._loss_scale import LossScaleState, scale_of
-from jaxzero._optimizer import trace_with_loss
+from jaxzero._optimizer import seen_state, trace_with_loss
 from jaxzero._params import Params, require_params
 from jaxzero._placement import constrain, is_concrete, onto_mesh, run_mapped, split_axes, unsplit
 from jaxzero._state import ZeroState
@@ -241,16 +241,16 @@ def _device_step(
     batch: Any,
     key: Any,
 ) -> tuple[dict[int, Any], ZeroState, Metrics]:
-    traced = trace_with_loss(engine.optimizer, params, state.layout, state.zero_inner)
-    splits = [slot.split for slot in state.layout.slots]
+    layout = state.layout
+    traced = trace_with_loss(engine.optimizer, params, layout, seen_state(state))
     wanted = [i for i, is_wanted in enumerate(traced.wanted) if is_wanted]
     scale = scale_of(state.zero_scaler)
-    grads, loss, aux = accumulate(group, objective, params, splits, wanted, scale, batch, key)
+    grads, loss, aux = accumulate(group, objective, params, layout, wanted, scale, batch, key)
     params = params.holding(jax.tree.map(unsplit, params.leaves))
     outcome = _update.apply(group, traced, params, grads, state, [loss] * len(traced.extra_read))
     scaler = LossScaleState(
         *outcome.state.zero_scaler or (jnp.float32(1), jnp.int32(0), jnp.int32(0))
     )
-    norm = global_norm(group, outcome.grads, splits)
+    norm = global_norm(group, outcome.grads, layout.splits)
     metrics = Metrics(loss, norm, outcome.applied, scaler.scale, scaler.consecutive_skips, aux)
     return _update.gathered(group, params, outcome), outcome.state, metrics

@@ -15,7 +15,8 @@ from jaxzero._params import Params, require_params
 from jaxzero._placement import onto_mesh, per_device
 from jaxzero._pmap import unstacked
 from jaxzero._share import Share, is_share
-from jaxzero._state import ZeroState, check_state, require_state
+from jaxzero._stacks import unstack, unstack_on_mesh
+from jaxzero._state import ZeroState, check_state, is_stacked, require_state
 
 
 @jax.tree_util.register_dataclass
@@ -46,8 +47,11 @@ def as_shares(context: DistContext, params: Any, state: ZeroState) -> tuple[Grou
         )
     params, state = onto_mesh(group, (params, state))
     check_state(group, state, Params.of(params))
-    leaves, treedef = jax.tree.flatten(state.zero_inner)
-    inner = jax.tree.unflatten(treedef, map(Share.of, leaves, state.layout.inner))
+    layout, (_, held) = state.layout, state.folded()
+    held = {i: Share.of(x, layout.inner_splits[i]) for i, x in held.items()}
+    held = layout.inner_stacks.unfold(held, functools.partial(unstack_on_mesh, group))
+    treedef = jax.tree.structure(state.zero_inner, is_leaf=is_stacked)
+    inner = jax.tree.unflatten(treedef, [held[i] for i in range(len(held))])
     scaler = LossScaleState(*state.zero_scaler) if state.zero_scaler else None
     return group, Unsharded(_weights(group, params, state), inner, scaler)
 
@@ -58,7 +62,8 @@ def _weights(group: Group, params: Any, state: ZeroState) -> Any:
 
     def on_device(group: Group, leaves: list[Any], state: ZeroState) -> list[Share]:
         shares = weights(group, flat.holding(leaves), state)
-        return [Share.of(x, slot.split) for x, slot in zip(shares, state.layout.slots, strict=True)]
+        shares = state.layout.stacks.unfold(shares, functools.partial(unstack, group))
+        return [Share.of(shares[i], slot.split) for i, slot in enumerate(state.layout.slots)]
 
     return flat.tree(per_device(group, on_device, flat.leaves, state))
 

@@ -1,6 +1,7 @@
 """One optimizer step: reduce the gradients, update the shares, gather the parameters."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,20 +16,21 @@ from jaxzero._extras import agreed
 from jaxzero._gradients import Grads
 from jaxzero._group import Group, locate
 from jaxzero._masters import weights
-from jaxzero._optimizer import TracedUpdate
+from jaxzero._optimizer import TracedUpdate, seen_state
 from jaxzero._params import Params
 from jaxzero._placement import per_device, placed_like
 from jaxzero._share import Share, is_share
+from jaxzero._stacks import Folded, stack, unstack
 from jaxzero._state import ZeroState, check_state
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """One device's part of a step. The dicts go by position, and leave out frozen parameters."""
+    """One device's part of a step. The dicts are folded, and leave out frozen parameters."""
 
     grads: Grads
-    updates: dict[int, jax.Array]
-    weights: dict[int, jax.Array]
+    updates: Folded
+    weights: Folded
     state: ZeroState
     applied: jax.Array
 
@@ -45,7 +47,7 @@ def step(
     """The new parameters, or the updates that lead to them, and the new state."""
     caller, flat = locate(context), Params.of(params)
     check_step(caller, state, flat)
-    splits = [slot.split for slot in state.layout.slots]
+    layout = state.layout
     given = [g if jax.tree.leaves(g) else None for g in flat.match(grads, "grads")]
     for name, grad, param in zip(flat.names, given, flat.leaves, strict=True):
         if grad is not None and grad.dtype.kind == "c" and param.dtype.kind != "c":
@@ -55,20 +57,22 @@ def step(
             )
     if not caller.mapped:
         # Asking for no more than a share lets the compiler reduce no more than that.
-        pairs = zip(given, splits, strict=True)
+        pairs = zip(given, (slot.split for slot in layout.slots), strict=True)
         given = [g if g is None or is_share(g) or s.is_padded else Share.of(g, s) for g, s in pairs]
 
     def on_device(
         group: Group, given: list[Any], state: ZeroState, leaves: list[Any], extra: dict[str, Any]
     ) -> tuple[dict[int, Any], ZeroState]:
         local = flat.holding(leaves)
-        traced = TracedUpdate(optimizer, local, state.layout, state.zero_inner, extra)
+        traced = TracedUpdate(optimizer, local, layout, seen_state(state), extra)
         grads = {i: g for i, g in enumerate(given) if traced.wanted[i]}
+        _gradients.check_types(group, local, grads)
+        grads = layout.stacks.fold(grads, stack)
         if caller.mapped:
-            grads = _gradients.combined(group, local, grads, splits)
+            grads = _gradients.combined(group, grads, layout.splits)
             arguments = agreed(group, extra, traced.extra_read)
         else:
-            grads = _gradients.taken(group, grads, splits)
+            grads = _gradients.taken(group, grads, layout.splits)
             arguments = jax.tree.leaves(extra, is_leaf=is_share)
         outcome = apply(group, traced, local, grads, state, arguments)
         return gathered(group, local, outcome, as_updates), outcome.state
@@ -116,10 +120,11 @@ def apply(
         grads = {i: g / _loss_scale.scale_of(scaler) for i, g in grads.items()}
     grads = {i: g.astype(layout.slots[i].seen_as) for i, g in grads.items()}
     old = weights(group, params, state)
-    dense = [grads.get(i) for i in range(len(old))]
-    shares, inner = traced(group, dense, state.zero_inner, old, extra)
+    masters, old_inner = state.folded()
+    shares, inner = traced(group, grads, old_inner, old, extra)
 
-    updates = {i: update for i, update in enumerate(shares) if traced.moving[i]}
+    moving = layout.stacks.fold(dict(enumerate(traced.moving)), any)
+    updates = {i: update for i, update in shares.items() if moving[i]}
     for i in updates:
         if is_narrow(layout.slots[i].dtype) and not layout.slots[i].has_master:
             raise ValueError(
@@ -135,14 +140,13 @@ def apply(
         updates, new, inner = jax.tree.map(
             lambda a, b: jnp.where(applied, a, b),
             (updates, new, inner),
-            (*before, state.zero_inner),
+            (*before, old_inner),
         )
         scaler = _loss_scale.advance(context, scaler, applied)
 
-    masters = tuple(None if x is None else new.get(i, x) for i, x in enumerate(state.zero_masters))
-    if traced.inner != layout.inner:
-        layout = dataclasses.replace(layout, inner=traced.inner)
-    return Outcome(grads, updates, new, ZeroState(masters, inner, scaler, {layout: None}), applied)
+    masters = {i: new.get(i, x) for i, x in masters.items()}
+    state = ZeroState.of(traced.new_layout, masters, inner, traced.treedef, scaler)
+    return Outcome(grads, updates, new, state, applied)
 
 
 def gathered(
@@ -152,14 +156,18 @@ def gathered(
 
     With `as_updates`, a parameter that is its own master gets the optimizer's update instead.
     """
-    slots, shares = outcome.state.layout.slots, {}
+    layout, shares = outcome.state.layout, {}
     for i, weight in outcome.weights.items():
-        exact = as_updates and not slots[i].has_master
-        shares[i] = outcome.updates[i] if exact else weight.astype(slots[i].dtype)
+        slot = layout.slots[i]
+        exact = as_updates and not slot.has_master
+        shares[i] = outcome.updates[i] if exact else weight.astype(slot.dtype)
     whole = [i for i in shares if not is_share(params.leaves[i])]
-    arrays = gather(group, [shares[i] for i in whole], [slots[i].split for i in whole])
-    kept = {i: Share.of(x, slots[i].split, slots[i].dtype) for i, x in shares.items()}
-    return kept | dict(zip(whole, arrays, strict=True))
+    arrays = gather(group, [shares[i] for i in whole], [layout.splits[i] for i in whole])
+    moved: Folded = {
+        i: Share.of(x, layout.splits[i], layout.slots[i].dtype) for i, x in shares.items()
+    }
+    moved.update(zip(whole, arrays, strict=True))
+    return layout.stacks.unfold(moved, functools.partial(unstack, group))
 
 
 def _update(moved: Any, old: Any) -> Any:

@@ -1,6 +1,7 @@
 """Real processes over gloo on loopback, and real crashes."""
 
 import contextlib
+import itertools
 import os
 import random
 import subprocess
@@ -95,7 +96,8 @@ def test_a_kill_during_a_save_leaves_a_whole_checkpoint(tmp_path, seed):
     size = 100_001
     with running(1, 2, tmp_path / "run", 10_000, size) as (process,):
         # Each save waits for the one before, so the last two lines are a whole save apart.
-        times = [time.monotonic() for _ in zip(range(5), process.stdout, strict=False)]
+        saves = (line for line in process.stdout if line.startswith("saving"))
+        times = [time.monotonic() for _ in itertools.islice(saves, 5)]
         time.sleep(random.Random(seed).random() * (times[-1] - times[-2]))
     tx = jaxzero.zero(worker.OPTIMIZER, "data", mesh=mesh_of(3))
     restored = jaxzero.checkpoint.restore(tmp_path / "run", tx, worker.initial(size))

@@ -10,5 +10,6 @@ from jaxzero._partitioner.evaluate import evaluate
 from jaxzero._partitioner.graph import Block, Value
 from jaxzero._partitioner.schedule import Schedule, schedule
 from jaxzero._partitioner.trace import trace
+from jaxzero._partitioner.vectorize import vectorize
 
-__all__ = ["Block", "Schedule", "Value", "evaluate", "is_zero", "schedule", "trace"]
+__all__ = ["Block", "Schedule", "Value", "evaluate", "is_zero", "schedule", "trace", "vectorize"]

@@ -42,7 +42,7 @@ def is_zero(value: Value, depth: int = 32) -> bool:
     """Whether `value` is zero whatever the arguments are, inf and NaN included."""
     op = value.source
     if op is None or depth == 0:
-        return _is_known(value) and not np.any(np.asarray(value.constant))
+        return is_known(value) and not np.any(np.asarray(value.constant))
 
     def zero(x: Value) -> bool:
         return is_zero(x, depth - 1)
@@ -59,7 +59,7 @@ def is_zero(value: Value, depth: int = 32) -> bool:
     return False
 
 
-def _is_known(value: Value) -> bool:
+def is_known(value: Value) -> bool:
     return value.constant is not None and not isinstance(value.constant, jax.core.Tracer)
 
 
@@ -68,7 +68,7 @@ def _is_finite(value: Value) -> bool:
     if not jnp.issubdtype(value.dtype, jnp.inexact):
         return True
     if op is None:
-        return _is_known(value) and bool(np.all(np.isfinite(np.asarray(value.constant))))
+        return is_known(value) and bool(np.all(np.isfinite(np.asarray(value.constant))))
     if op.name not in _KEEP_VALUES:
         return False
     (operand,) = op.inputs

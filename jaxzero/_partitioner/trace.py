@@ -40,11 +40,12 @@ def _block(closed: Any, captured: Sequence[Value]) -> Block:
     """A block whose first parameters are the `captured` values of the block around it."""
     arguments = [_value(var) for var in open_jaxpr(closed)[0].invars[len(captured) :]]
     ops: list[Op] = []
-    results = _inline(closed, [*captured, *arguments], ops)
+    results = inline(closed, [*captured, *arguments], ops)
     return Block(arguments, ops, results)
 
 
-def _inline(closed: Any, operands: Sequence[Value], ops: list[Op]) -> list[Value]:
+def inline(closed: Any, operands: Sequence[Value], ops: list[Op]) -> list[Value]:
+    """Adds a jaxpr's operations to `ops`, and returns its results."""
     jaxpr, constants = open_jaxpr(closed)
     values = dict(zip(jaxpr.invars, operands, strict=True))
     values |= {var: _value(var, x) for var, x in zip(jaxpr.constvars, constants, strict=True)}
@@ -55,7 +56,7 @@ def _inline(closed: Any, operands: Sequence[Value], ops: list[Op]) -> list[Value
     for eqn in jaxpr.eqns:
         name, inputs = eqn.primitive.name, [read(var) for var in eqn.invars]
         if _CALLS.get(name) in eqn.params:
-            outputs = _inline(eqn.params[_CALLS[name]], inputs, ops)
+            outputs = inline(eqn.params[_CALLS[name]], inputs, ops)
         elif name in _IDENTITIES:
             outputs = inputs
         else:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ from jaxzero import _loss_scale, _pmap
 from jaxzero._collectives import gather
 from jaxzero._context import DistContext
 from jaxzero._group import Group, locate
-from jaxzero._init import lay_out
+from jaxzero._layout import lay_out
 from jaxzero._masters import cast
 from jaxzero._params import Params, is_trainable, require_params
 from jaxzero._placement import onto_mesh, per_device
 from jaxzero._share import Share, is_share
 from jaxzero._split import Split, is_key
+from jaxzero._stacks import Folded, Stacks, stack_on_mesh
 from jaxzero._stage3 import abstract_shares
 from jaxzero._state import Layout, ZeroState
 from jaxzero._zero import ZeroTransformation, engine_of
@@ -94,18 +96,16 @@ def restore(
     like, treedef = jax.tree.flatten(traced.shapes)
     counters = section("loss_scale") or (section("skips") if not group.context.loss_scale else {})
     scaler = _loss_scale.LossScaleState(**counters) if counters else None
-    state = ZeroState(
-        tuple(
-            x.astype(s.seen_as) if s.has_master else None
-            for x, s in zip(weights, layout.slots, strict=True)
-        ),
-        jax.tree.unflatten(
-            treedef, [cast(arrays[key], x.dtype) for key, x in zip(inner, like, strict=True)]
-        ),
-        onto_mesh(group, _loss_scale.start(group.context, scaler)),
-        {layout: None},
-    )
     shares = [Share.of(x, slot.split) for x, slot in zip(weights, layout.slots, strict=True)]
+    kept = {i: x.astype(jnp.float32) for i, x in enumerate(weights) if layout.slots[i].has_master}
+    held = {i: cast(arrays[key], like[i].dtype) for i, key in enumerate(inner)}
+    state = ZeroState.of(
+        layout,
+        _folded(group, layout.stacks, kept, [slot.split for slot in layout.slots]),
+        _folded(group, layout.inner_stacks, held, layout.inner),
+        treedef,
+        onto_mesh(group, _loss_scale.start(group.context, scaler)),
+    )
     params = flat.tree(map(_like, _parameters(group, layout, shares), template.leaves))
     if pmap:
         params, state = _pmap.stacked(group, (params, state))
@@ -168,6 +168,12 @@ def _padded(group: Group, manifest: Manifest, key: Key, split: Split) -> jax.Sha
         )
     shape = Split(tuple(entry.shape), split.axis, split.n).padded_shape
     return jax.ShapeDtypeStruct(shape, jnp.dtype(entry.dtype), sharding=group.sharding(split.axis))
+
+
+def _folded(group: Group, stacks: Stacks, arrays: Folded, splits: Sequence[Split]) -> Folded:
+    shares = {i: Share.of(x, splits[i]) for i, x in arrays.items()}
+    folded = stacks.fold(shares, functools.partial(stack_on_mesh, group))
+    return {i: share.data for i, share in folded.items()}
 
 
 def _typed(entry: Entry, x: Any) -> Any:

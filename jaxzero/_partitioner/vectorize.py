@@ -1,0 +1,131 @@
+"""Rewrites a graph to take and give stacks, doing once what it did to each member.
+
+Members of a stack are its lanes. Operations that differ only in their lane form a bundle, and a
+bundle that has every lane becomes one operation under `jax.vmap`. All else is left as it was, with
+its operands taken out of their stacks, so the results never change.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxzero._partitioner.analysis import is_known, prune
+from jaxzero._partitioner.graph import Block, Op, Value
+from jaxzero._partitioner.rules import RULES
+from jaxzero._partitioner.trace import inline
+
+Positions = Sequence[Sequence[int]]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Name:
+    """Values of one name are equal. Those of one `number` are lanes of a stack of `width`."""
+
+    number: Hashable
+    lane: int | None = None
+    width: int = 0
+
+
+def vectorize(block: Block, takes: Positions, gives: Positions) -> tuple[Block, bool]:
+    """The new block, and whether it leaves all stacks of arrays in one piece. `block` is used up.
+
+    A stack stands in its first member's place. Its other arguments are left unread, and its other
+    results are dropped.
+    """
+    names = _names(block, takes)
+
+    def is_stacked(value: Value) -> bool:
+        return value in names and names[value].width > 0
+
+    ops: list[Op] = []
+    arguments, stacks, taken_out = list(block.arguments), {}, set()
+    for members in takes:
+        first = arguments[members[0]]
+        for i in members:
+            arguments[i] = Value(first.shape, first.dtype)
+        stack = Value((len(members), *first.shape), first.dtype)
+        arguments[members[0]] = stacks[names[first].number] = stack
+
+    def call(fn: Callable[..., Any], operands: list[Value]) -> Value:
+        shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
+        return inline(jax.make_jaxpr(fn)(*shapes), operands, ops)[0]
+
+    def take_out(values: Sequence[Value]) -> None:
+        for value in values:
+            if is_stacked(value) and value not in taken_out:
+                name = names[value]
+                call(lambda x, i=name.lane: lax.index_in_dim(x, i, 0, False), [stacks[name.number]])
+                ops[-1] = dataclasses.replace(ops[-1], outputs=[value])
+                taken_out.add(value)
+
+    for op in block.ops:
+        if not (op.outputs and is_stacked(op.outputs[0])):
+            take_out(op.inputs + op.captures)
+            ops.append(op)
+        elif (number := names[op.outputs[0]].number) not in stacks:
+            operands = [stacks[names[x].number] if is_stacked(x) else x for x in op.inputs]
+            axes = [0 if is_stacked(x) else None for x in op.inputs]
+            stacks[number] = call(jax.vmap(op.bind, axes), operands)
+
+    results = dict(enumerate(block.results))
+    for members in gives:
+        values = [results.pop(i) for i in members]
+        number = names[values[0]].number if values[0] in names else None
+        if [names.get(x) for x in values] == [
+            _Name(number, i, len(values)) for i in range(len(values))
+        ]:
+            results[members[0]] = stacks[number]
+        else:
+            take_out(values)
+            results[members[0]] = call(lambda *xs: jnp.stack(xs), values)
+    take_out(list(results.values()))
+    vectorized = prune(Block(arguments, ops, [results[i] for i in sorted(results)]))
+    return vectorized, not any(value.shape for value in taken_out)
+
+
+def _names(block: Block, takes: Positions) -> dict[Value, _Name]:
+    names: dict[Value, _Name] = {}
+    for members in takes:
+        for lane, i in enumerate(members):
+            names[block.arguments[i]] = _Name(block.arguments[members[0]], lane, len(members))
+
+    def name_of(value: Value) -> _Name:
+        if value not in names and is_known(value) and not value.shape:
+            return _Name((value.dtype, np.asarray(value.constant, value.dtype).tobytes()))
+        return names.get(value) or _Name(value)
+
+    numbers: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
+    for level in _levels(block):
+        bundles = collections.defaultdict(list)
+        for op in level:
+            if op.name in RULES and len(op.outputs) == 1:  # Those with a rule are pure.
+                inputs = [name_of(value) for value in op.inputs]
+                kind = (op.primitive, *op.params.items())
+                names[op.outputs[0]] = _Name(numbers[kind, *inputs])
+                lanes = {(name.lane, name.width) for name in inputs if name.width}
+                if len(lanes) == 1:
+                    ((lane, width),) = lanes
+                    bundle = (kind, width, *(name.number for name in inputs))
+                    bundles[numbers[bundle], width].append((op.outputs[0], lane))
+        for (number, width), outputs in bundles.items():
+            if len({lane for _, lane in outputs}) == width:
+                names.update((value, _Name(number, lane, width)) for value, lane in outputs)
+    return names
+
+
+def _levels(block: Block) -> list[list[Op]]:
+    """The operations by their distance from the arguments, which the lanes of a bundle share."""
+    depths: dict[Value, int] = {}
+    levels = collections.defaultdict(list)
+    for op in block.ops:
+        depth = 1 + max((depths.get(value, 0) for value in op.inputs + op.captures), default=0)
+        depths.update(dict.fromkeys(op.outputs, depth))
+        levels[depth].append(op)
+    return [levels[depth] for depth in sorted(levels)]
