@@ -54,7 +54,7 @@ def ready_made_step(
 
 
 def main() -> None:
-    parser = loop.arguments(__doc__, steps=400)
+    parser = loop.arguments(__doc__, steps=240)
     parser.add_argument("--stage", type=int, choices=[1, 2, 3], default=2)
     parser.add_argument("--microbatches", type=loop.positive, default=1)
     parser.add_argument(

@@ -26,6 +26,7 @@ Arrays = Sequence[jax.Array]
 
 # The TPU compiler turns the reduce-scatter of a flat buffer into an all-reduce.
 _TPU_LANES = 128
+_CPU_CACHE = 2**20  # The elements of a bucket that is cheap to copy.
 
 
 def buckets_of(group: Group, splits: Sequence[Split], kinds: Sequence[Hashable]) -> list[list[int]]:
@@ -78,7 +79,7 @@ def sum_to_shares(group: Group, arrays: Arrays, splits: Sequence[Split]) -> list
         if _travels_as_it_is(group, bucket, splits):
             total = _sum_scatter(group, pad(out[first], splits[first]), splits[first].axis)
         else:
-            buffer = _pack(group, [_as_rows(out[i], splits[i]) for i in bucket])
+            buffer = _pack_terms(group, [_as_rows(out[i], splits[i]) for i in bucket])
             total = _sum_scatter(group, buffer, 0).reshape(-1)
         if following and (group.platform == "cpu" or group.context.transport == "all_to_all"):
             # Left alone, XLA holds all of these buffers at once. In turn they share one, which on
@@ -181,6 +182,18 @@ def _pack(group: Group, columns: Arrays) -> jax.Array:
         return buffer
     buffer = jnp.pad(buffer, [(0, 0), (0, -buffer.shape[1] % _TPU_LANES)])
     return buffer.reshape(len(buffer), -1, _TPU_LANES)
+
+
+def _pack_terms(group: Group, columns: Arrays) -> jax.Array:
+    dtype, widths = sum_dtype(group, columns[0].dtype), [x.shape[1] for x in columns]
+    widens = group.context.transport == "psum_scatter" and dtype != columns[0].dtype
+    if not widens or group.platform != "cpu" or group.n * sum(widths) <= _CPU_CACHE:
+        return _pack(group, columns)
+    # XLA:CPU would pack a narrow copy of the whole bucket, and then widen that.
+    buffer = jnp.zeros((group.n, sum(widths)), dtype)
+    for x, start in zip(columns, itertools.accumulate(widths, initial=0), strict=False):
+        buffer = lax.dynamic_update_slice_in_dim(buffer, x.astype(dtype), start, axis=1)
+    return buffer
 
 
 def cut(group: Group, buffer: jax.Array, widths: Sequence[int], axis: int = -1) -> list[jax.Array]:

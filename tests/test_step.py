@@ -232,3 +232,8 @@ def test_random_trees(leaves, n, place, explicit, use, optimizer, options):
     params = [rng.normal(size=shape).astype(dtype) for shape, dtype in leaves]
     run = Run(optimizer, params, place, mesh_of(n, explicit), use, **options)
     assert_like_optax(run, optimizer, params, random_grads(params, n))
+
+
+def test_a_bucket_too_large_for_the_cache():
+    params, optimizer = random_tree({"a": (1023, 1024), "b": (2001,)}, bf16), optax.sgd(1)
+    assert_like_optax(Run(optimizer, params), optimizer, params, random_grads(params, 4, steps=1))

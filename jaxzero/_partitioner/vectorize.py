@@ -26,10 +26,10 @@ Positions = Sequence[Sequence[int]]
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Name:
-    """Values of one name are equal. Those of one `number` are lanes of a stack of `width`."""
+    """Values of one name are equal. With a `width`, those of one `number` are a stack's lanes."""
 
     number: Hashable
-    lane: int | None = None
+    lane: int = 0
     width: int = 0
 
 
