@@ -24,7 +24,7 @@ def join(cpu_devices: int = 4) -> None:
     jax.config.update(
         "jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", cpu_devices))
     )
-    if "LAUNCH_RANK" in os.environ:
+    if int(os.environ.get("LAUNCH_SIZE", 1)) > 1:  # Alone, it would only swap its threads for gloo.
         address = os.environ["LAUNCH_ADDRESS"]
         size, rank = int(os.environ["LAUNCH_SIZE"]), int(os.environ["LAUNCH_RANK"])
         jax.distributed.initialize(
