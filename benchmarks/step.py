@@ -20,7 +20,7 @@ from benchmarks import peers
 from benchmarks.trees import WORKLOADS
 from benchmarks.values import CHECKED_STEPS, fingerprint, require_same, values
 
-ROUNDS, SECONDS_A_ROUND = 3, 0.7
+SECONDS_A_ROUND = 0.7
 
 
 @dataclasses.dataclass
@@ -84,11 +84,11 @@ def training_entrants(mesh: Mesh) -> dict[str, Entrant]:
     }
 
 
-def measure(mesh: Mesh, entrants: dict[str, Entrant], exact: bool) -> dict[str, dict[str, Any]]:
+def measure(mesh: Mesh, entrants: dict[str, Entrant], training: bool) -> dict[str, dict[str, Any]]:
     """The entrants take turns. Each starts afresh in its turn, as all would not fit at once."""
     results: dict[str, dict[str, Any]] = {name: {"seconds": []} for name in entrants}
     compiled: dict[str, Any] = {}
-    for _ in range(ROUNDS):
+    for _ in range(10 if training else 3):  # Whole steps differ little, so they need more turns.
         for name, entrant in entrants.items():
             result, params, data = results[name], entrant.params(), entrant.data()
             state = jax.block_until_ready(entrant.peer.init(params))
@@ -123,7 +123,9 @@ def measure(mesh: Mesh, entrants: dict[str, Entrant], exact: bool) -> dict[str, 
     reference = results["replicated optax"]["weights"]
     for name, result in results.items():
         # Adam turns a gradient that is nothing but rounding into a full step, and a model has some.
-        require_same(name, result.get("weights", reference), reference, share=1 if exact else 0.9)
+        require_same(
+            name, result.get("weights", reference), reference, share=0.9 if training else 1
+        )
     return results
 
 
@@ -137,7 +139,7 @@ def main() -> None:
     entrants = (
         training_entrants(mesh) if training else optimizer_entrants(mesh, WORKLOADS[args.workload])
     )
-    results = measure(mesh, entrants, exact=not training)
+    results = measure(mesh, entrants, training)
     if jax.process_index() == 0:
         print(json.dumps(results))
 

@@ -39,11 +39,14 @@ def export(
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".jaxzero-") as scratch:
         draft = Path(scratch, "weights")
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors makes a file that only its owner can read.
         try:
             safetensors.save_file(
                 tensors, draft, metadata={"format": "pt", "step": str(manifest.step)}
             )
         except _storage.optional("safetensors").SafetensorError as error:
             raise OSError(f"Could not write {out}: {error}") from error
+        draft.chmod(mode)
         os.replace(draft, out)
     return manifest.step, len(tensors)
