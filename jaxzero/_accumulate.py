@@ -55,7 +55,7 @@ def accumulate(
     first = jax.tree.map(lambda x: x[0], inputs)
 
     if group.context.stage == 3:
-        _stage3.require_gathered(lambda p: objective.loss_fn(p, first[0], first[2])[0], params)
+        _stage3.require_gathered(lambda p: objective.loss_fn(p, first[0], first[2]), params)
     backward = jax.jit(_backward(objective, params, wanted, scale), inline=True)
     traced = backward.trace(*first)
     order = _order_of_arrival(traced.jaxpr, wanted)

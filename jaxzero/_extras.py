@@ -22,16 +22,18 @@ class _Static:
     value: Any = dataclasses.field(compare=False)
 
 
-def as_tree_of_arrays(extra: dict[str, Any], mapped: bool) -> dict[str, Any]:
-    """`extra` in a form that `jit` takes. `as_given` undoes it."""
+def as_tree_of_arrays(extra: dict[str, Any], mapped: bool, pure: bool = False) -> dict[str, Any]:
+    """`extra` in a form that `jit` takes. `as_given` undoes it.
+
+    A function may read something that changes between calls, so unless `pure` it equals no other.
+    """
 
     def wrap(path: Any, x: Any) -> Any:
         if is_array(x) or isinstance(x, float):
             return x
         if isinstance(x, int | str):
             return _Static((type(x), x), x)
-        # A function may read something that changes between calls, so it equals no other.
-        return _Static(object(), _refusal(path) if mapped and callable(x) else x)
+        return _Static(id(x) if pure else object(), _refusal(path) if mapped and callable(x) else x)
 
     return jax.tree.map_with_path(wrap, extra)
 

@@ -34,6 +34,11 @@ def lay_out(optimizer: Optimizer, group: Group, params: Params) -> tuple[Layout,
                 f"{name} is a share for N={leaf.n} devices, but there are {group.n}. Gather it "
                 "with the optimizer that made it, and call shard_params on this one."
             )
+        if is_share(leaf) and leaf.data.dtype != leaf.dtype:
+            raise ValueError(
+                f"{name} is a {leaf.dtype} share that was cast to {leaf.data.dtype}. Cast the "
+                "parameters before tx.shard_params."
+            )
     splitter = Splitter(group.n, (leaf.split for leaf in params.leaves if is_share(leaf)))
     slots = [
         Slot(
@@ -108,16 +113,21 @@ def _with_stacks(layout: Layout, params: Params, inner: Any, update: TracedUpdat
         runs = (tuple(leaves[start : start + most]) for start in range(0, len(leaves), most))
         members += [run for run in runs if len(run) >= _FEWEST_MEMBERS]
     of_state = [tuple(owned[i][kind] for i in run) for run in members for kind in owned[run[0]]]
+    keys = (key for run in members for prefix, _, _ in owned[run[0]] for key in prefix)
+    fields = {getattr(key, "name", getattr(key, "key", None)) for key in keys}
     stacked = dataclasses.replace(
-        layout, stacks=Stacks(tuple(members)), inner_stacks=Stacks(tuple(of_state))
+        layout,
+        stacks=Stacks(tuple(members)),
+        inner_stacks=Stacks(tuple(of_state)),
+        stacked_fields=tuple(sorted(name for name in fields if isinstance(name, str))),
     )
     return stacked if members and update.stack(stacked) else layout
 
 
-def _state_by_parameter(paths: list[Any], inner: Any) -> list[dict[Hashable, int]]:
+def _state_by_parameter(paths: list[Any], inner: Any) -> list[dict[Any, int]]:
     """For each parameter, the positions of the state's leaves whose paths end in its path."""
     position = {path: i for i, path in enumerate(paths)}
-    owned: list[dict[Hashable, int]] = [{} for _ in paths]
+    owned: list[dict[Any, int]] = [{} for _ in paths]
     for j, (path, x) in enumerate(jax.tree.leaves_with_path(inner)):
         cut = next((cut for cut in range(len(path)) if path[cut:] in position), None)
         if cut is not None and not is_key(x.dtype):

@@ -60,14 +60,24 @@ def run_mapped(
     manual = axis_names or frozenset(group.mesh.axis_names)
     if manual & set(group.mesh.abstract_mesh.explicit_axes):
         leaves = [_retyped(group, x, spec, manual) for x, spec in zip(leaves, specs, strict=True)]
-    by_axis = jax.shard_map(
+    mapped = jax.shard_map(
         body,
         mesh=group.mesh,
         in_specs=(specs,),
         out_specs=out_specs,
         axis_names=manual,
         check_vma=False,
-    )(leaves)
+    )
+    try:
+        by_axis = mapped(leaves)
+    except NotImplementedError as error:
+        if "Closing over inputs" not in str(error):
+            raise
+        raise ValueError(
+            "The loss or the optimizer closes over an array that was made on a mesh with Explicit "
+            "axes, which JAX cannot use on each device. Make it with NumPy, or pass it to the step "
+            "as a keyword argument."
+        ) from error
     treedef, axes = traced
     queues = [collections.deque(leaves) for leaves in by_axis]
     return jax.tree.unflatten(treedef, [queues[axis].popleft() for axis in axes])
@@ -128,7 +138,8 @@ def onto_mesh(group: Group, tree: Any) -> Any:
         if not is_concrete(x) or getattr(x.sharding, "mesh", None) == mesh:
             return x
         if whole.is_fully_addressable or not x.is_fully_addressable:
-            return jax.device_put(x, whole)
+            # A buffer that only one device shares would fail to donate there, and hang the rest.
+            return jax.device_put(x, whole).copy()
         return _from_host(x, whole, Split(x.shape, None, 1))
 
     return jax.tree.map(place, tree)

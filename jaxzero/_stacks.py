@@ -69,7 +69,9 @@ def stack(members: list[Any]) -> Any:
     """Arrays, or shares, on a new first axis. A member that is `None` counts as zeros."""
     some = next(x for x in members if x is not None)
     members = [jax.tree.map(jnp.zeros_like, some) if x is None else x for x in members]
-    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *members)
+    if is_share(some):
+        return dataclasses.replace(some, data=jnp.stack([x.data for x in members]))
+    return jnp.stack(members)
 
 
 def unstack(group: Group, stacked: Any) -> list[Any]:

@@ -105,16 +105,22 @@ def gather(context: DistContext, tree: Any, activations: list[Any]) -> tuple[Any
     for name, share in shares.items():
         share.check_held_by(group, name)
     if any(isinstance(share, _Probe) for share in shares.values()):
-        wholes = [jnp.zeros(share.shape, share.dtype) for share in shares.values()]
+        wholes = [jnp.zeros(share.shape, _gathered_dtype(share)) for share in shares.values()]
     else:
         wholes, activations = _gather(group, list(shares.values()), activations)
     found = iter(wholes)
     return flat.tree(next(found) if is_share(x) else x for x in flat.leaves), activations
 
 
+def _gathered_dtype(share: Share) -> Any:
+    """A float32 view of a narrow share is cast back. Any other cast stands."""
+    is_view = share.data.dtype == jnp.float32 and _collectives.is_narrow(share.dtype)
+    return share.dtype if is_view else share.data.dtype
+
+
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _gather(caller: Group, shares: list[Share], activations: list[Any]) -> tuple[Any, Any]:
-    splits, dtypes = [x.split for x in shares], [x.dtype for x in shares]
+    splits, dtypes = [x.split for x in shares], [_gathered_dtype(x) for x in shares]
     views = [getattr(x, "view", x.data) for x in shares]
     view_dtypes = [view.dtype for view in views]
 
@@ -189,19 +195,20 @@ def layer(context: DistContext, fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def require_gathered(loss_of: Callable[[Any], jax.Array], params: Params) -> None:
+def require_gathered(loss_of: Callable[[Any], Any], params: Params) -> None:
     """Refuses a loss that reaches into a share, as a penalty over `jax.tree.leaves` does."""
 
-    def probed(datas: list[Any]) -> jax.Array:
+    def probed(datas: list[Any]) -> Any:
         pairs = zip(datas, params.leaves, strict=True)
         return loss_of(
             params.tree(_Probe(data, x.axis, x.length, x.n, x.dtype) for data, x in pairs)
         )
 
-    block, _ = _partitioner.trace(probed, [x.data for x in params.leaves])
+    block = _partitioner.record(probed, [x.data for x in params.leaves])
+    used = _partitioner.computed_with(block)
     for name, value in zip(params.names, block.arguments, strict=True):
-        if value in block.reads and is_trainable(value.dtype):
+        if value in used and is_trainable(value.dtype):
             raise TypeError(
-                f"The loss uses {name} without gathering it, so it would see one device's share "
+                f"loss_fn uses {name} without gathering it, so it would see one device's share "
                 "in place of the parameter. Pass it through tx.gather first."
             )

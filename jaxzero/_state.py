@@ -37,6 +37,7 @@ class Layout:
     inner: tuple[Split, ...]
     stacks: Stacks  # Of the parameters, and of their masters.
     inner_stacks: Stacks
+    stacked_fields: tuple[str, ...] = ()  # The inner state's fields that lost leaves to stacks.
 
     def __hash__(self) -> int:
         return hash((self.n, len(self.slots)))  # JAX asks for it at every call of a step.
@@ -79,15 +80,16 @@ class ZeroState(NamedTuple):
         zero_inner: The wrapped optimizer's state, with a share for each leaf.
         zero_stacks: Shares of stacks, whose members are left out of the two fields above.
         zero_scaler: The loss scale and its counters, if there are any.
-        zero_layout: `{layout: None}`. JAX treats a key as static, and unlike a registered class
-            it passes through the serializers of Flax and Orbax.
+        zero_layout: Has the layout as its key. JAX treats a key as static, and unlike a registered
+            class it passes through the serializers of Flax and Orbax. The value repeats the names
+            of stacked fields, so that `tree_get` and `tree_set` fail on them and skip no leaf.
     """
 
     zero_masters: tuple[Any, ...]
     zero_inner: Any
     zero_stacks: tuple[Any, ...]
     zero_scaler: tuple[Any, ...]
-    zero_layout: dict[Layout, None]
+    zero_layout: dict[Layout, Any]
 
     @property
     def layout(self) -> Layout:
@@ -107,7 +109,7 @@ class ZeroState(NamedTuple):
             treedef.unflatten(inner.get(i, Stacked()) for i in range(len(layout.inner))),
             stacks,
             scaler,
-            {layout: None},
+            {layout: dict.fromkeys(layout.stacked_fields) or None},
         )
 
     def folded(self) -> tuple[Folded, Folded]:
@@ -196,9 +198,9 @@ def _check_params(layout: Layout, params: Params) -> None:
                 f"{name} has shape {leaf.shape}, but the state was made for {slot.split.shape}. "
                 "Pass parameters shaped like those that init was given, or call init again."
             )
-        if leaf.dtype != slot.dtype:
+        if (dtype := (leaf.data if is_share(leaf) else leaf).dtype) != slot.dtype:
             raise ValueError(
-                f"{name} is {leaf.dtype}, but was {slot.dtype} at init. eqx.apply_updates and a "
+                f"{name} is {dtype}, but was {slot.dtype} at init. eqx.apply_updates and a "
                 "plain sum widen 16-bit weights: use tx.step or optax.apply_updates. To change a "
                 "dtype on purpose, rebuild the state with tx.unshard and tx.shard."
             )

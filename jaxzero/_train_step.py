@@ -125,7 +125,7 @@ class TrainStep:
         if group.mapped:
             raise ValueError("train_step maps itself. Call it outside pmap and shard_map.")
         require_params(params)
-        inputs = as_tree_of_arrays(inputs, mapped=False)
+        inputs = as_tree_of_arrays(inputs, mapped=False, pure=True)
         params, state, key, inputs = onto_mesh(group, (params, state, key, inputs))
         batch = _split_batch(group, batch, self._microbatches)
         return params, state, batch, key, inputs, _auto_shardings(group, params)

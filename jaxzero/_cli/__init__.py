@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.set_defaults(run=_plan)
     plan.add_argument(
         "model",
+        nargs="?",
         help="a safetensors file, folder or index; a checkpoint; or a count, as 7.5B",
     )
     plan.add_argument("--devices", type=int, required=True, metavar="N")
@@ -62,6 +63,10 @@ def _parser() -> argparse.ArgumentParser:
 def _plan(args: argparse.Namespace) -> None:
     if args.devices < 1:
         raise ValueError(f"--devices {args.devices} is not valid. Pass 1 or more.")
+    if args.model is None and args.memory and args.memory[1:]:
+        args.model = args.memory.pop()  # --memory takes several words, as in 80 GiB.
+    if args.model is None:
+        raise ValueError("plan needs a model: a safetensors file, a checkpoint, or a count.")
     memory = None if args.memory is None else units.parse_bytes(" ".join(args.memory))
     params = shapes_of(args.model, args.devices, _DTYPES.get(args.dtype))
     plans = compare.stages(params, args.devices, args.optimizer, _DTYPES[args.grad_dtype])

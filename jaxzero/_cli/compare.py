@@ -17,7 +17,12 @@ from jaxzero._zero import zero
 def stages(params: Any, n: int, optimizer_name: str, grad_dtype: Any) -> list[Plan]:
     optimizer, mesh = _optimizer(optimizer_name), AbstractMesh((n,), ("data",))
     txs = (zero(optimizer, "data", mesh=mesh, stage=s, group_bucket_size="auto") for s in (1, 2, 3))
-    return [plan(tx, params, grad_dtype=grad_dtype) for tx in txs]
+    try:
+        return [plan(tx, params, grad_dtype=grad_dtype) for tx in txs]
+    except (IndexError, TypeError) as error:
+        raise ValueError(
+            f"optax's {optimizer_name} fails on these tensors: {error}. Choose another --optimizer."
+        ) from error
 
 
 def _optimizer(name: str) -> Any:

@@ -5,11 +5,22 @@ split and when devices talk, and `evaluate` carries that out. An operation with 
 operands gathered and runs whole, which is always right and only slower.
 """
 
-from jaxzero._partitioner.analysis import is_zero
+from jaxzero._partitioner.analysis import computed_with, is_zero
 from jaxzero._partitioner.evaluate import evaluate
 from jaxzero._partitioner.graph import Block, Value
 from jaxzero._partitioner.schedule import Schedule, schedule
-from jaxzero._partitioner.trace import trace
+from jaxzero._partitioner.trace import record, trace
 from jaxzero._partitioner.vectorize import vectorize
 
-__all__ = ["Block", "Schedule", "Value", "evaluate", "is_zero", "schedule", "trace", "vectorize"]
+__all__ = [
+    "Block",
+    "Schedule",
+    "Value",
+    "computed_with",
+    "evaluate",
+    "is_zero",
+    "record",
+    "schedule",
+    "trace",
+    "vectorize",
+]

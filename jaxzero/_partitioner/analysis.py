@@ -9,6 +9,8 @@ import numpy as np
 from jaxzero._partitioner.graph import Block, Op, Value
 
 _KEEP_VALUES = {"broadcast_in_dim", "convert_element_type", "neg", "reshape", "transpose"}
+_MOVES = _KEEP_VALUES - {"neg"} | {"concatenate", "rev", "split", "squeeze", "stack", "unstack"}
+_MOVES |= {"dynamic_slice", "gather", "slice", "stop_gradient"}
 
 
 def prune(block: Block) -> Block:
@@ -36,6 +38,23 @@ def _prune_inside(op: Op, live: set[Value]) -> Op:
         blocks = [Block([body.arguments[i] for i in kept], body.ops, body.results)]
         inputs = [inputs[i] for i in kept]
     return dataclasses.replace(op, inputs=inputs, blocks=blocks)
+
+
+def computed_with(block: Block) -> set[Value]:
+    """The arguments whose elements reach a result, or go into anything but a move or a cast."""
+    used = set(block.results)
+
+    def visit(block: Block) -> None:
+        for op in reversed(block.ops):
+            for body in op.blocks:
+                used.update(body.results)
+                visit(body)
+                used.update(x for x, y in zip(op.inputs, body.arguments, strict=False) if y in used)
+            if not op.blocks and (op.name not in _MOVES or not used.isdisjoint(op.outputs)):
+                used.update(op.inputs)
+
+    visit(block)
+    return used.intersection(block.arguments)
 
 
 def is_zero(value: Value, depth: int = 32) -> bool:

@@ -31,6 +31,11 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Block, Any]:
     return prune(_block(jaxpr, [])), shapes
 
 
+def record(fn: Callable[..., Any], *args: Any) -> Block:
+    """The graph of all that `fn` does, whether its results need that or not."""
+    return _block(jax.make_jaxpr(fn)(*args), [])
+
+
 def _value(var: Any, constant: Any = None) -> Value:
     aval = var.aval  # A token has neither shape nor dtype.
     return Value(tuple(getattr(aval, "shape", ())), getattr(aval, "dtype", None), None, constant)

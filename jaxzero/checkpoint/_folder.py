@@ -38,7 +38,7 @@ def latest_step(directory: Directory) -> int | None:
 def find(directory: Directory, step: int | None) -> Path:
     """The folder of `step`, or of the newest. `directory` may be one step's own folder."""
     root = resolve(directory)
-    if step is None and (root / MANIFEST).exists():
+    if (step is None or root.name == str(step)) and (root / MANIFEST).exists():
         return root
     saved = steps(root)
     if not saved:
@@ -61,14 +61,13 @@ def clear_scratch(root: Path) -> None:
 
 
 def publish(root: Path, step: int, keep: int | None) -> None:
-    """Makes the draft of `step` a checkpoint, and only then drops all but the `keep` newest."""
+    """Makes the draft of `step` a checkpoint, and only then drops all but `keep` steps up to it."""
     _sync(draft_of(root, step))
     draft_of(root, step).rename(root / str(step))
     _sync(root)
     ours = [saved for saved in steps(root) if (root / str(saved) / MANIFEST).exists()]
-    for old in [] if keep is None else ours[:-keep]:
-        if old != step:
-            (root / str(old)).rename(draft_of(root, old))
+    for old in [] if keep is None else ours[: ours.index(step) + 1][:-keep]:
+        (root / str(old)).rename(draft_of(root, old))
 
 
 def _sync(folder: Path) -> None:

@@ -113,7 +113,8 @@ def leaves_by_path(tree: Any) -> list[tuple[list[str], Any]]:
     """The leaves and shares of `tree`. A Flax variable has the same path as a bare array would."""
 
     def is_box(node: Any) -> bool:
-        return hasattr(type(node), "get_metadata") and len(jax.tree.leaves(node)) == 1
+        boxed = hasattr(type(node), "get_metadata") or hasattr(type(node), "unbox")
+        return boxed and len(jax.tree.leaves(node)) == 1
 
     pairs = jax.tree.leaves_with_path(tree, is_leaf=lambda x: is_share(x) or is_box(x))
     return [

@@ -65,7 +65,8 @@ def save(
         params: Whole or shares, or stacked by `jax.pmap`.
         state: Their state.
         extra: A pytree of arrays, JSON values and bytes, the same on every process.
-        keep: How many of the newest steps stay once this one is safe. `None` keeps them all.
+        keep: How many steps up to this one stay once it is safe. Later ones are left alone, and
+            `None` keeps them all.
         background: Return as soon as `params` and `state` may be donated. Call `wait` on the
             result before the program ends.
     """
@@ -134,7 +135,7 @@ def _contents(
     )
     listed: dict[str, dict[str, Entry]] = {section: {} for section in sections}
     for (key, entry), checksum in zip(
-        entries.items(), _storage.checksums(arrays.values()), strict=True
+        entries.items(), _storage.checksums(arrays, entries), strict=True
     ):
         listed[key[0]][key[1]] = dataclasses.replace(entry, checksum=checksum)
     return arrays, Manifest(step, listed, encoded, files={})

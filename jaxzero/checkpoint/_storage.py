@@ -10,7 +10,7 @@ import itertools
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -53,23 +53,26 @@ def from_every_process(numbers: list[int]) -> np.ndarray:
     return multihost_utils.process_allgather(row) if jax.process_count() > 1 else row[None]
 
 
-def local_checksum(x: Any) -> int:
-    """The sum of the words of `x` that this process holds, counting repeated shards once."""
+def _local_checksum(x: Any, shape: list[int]) -> int:
+    """The sum of this process's words of `x` within `shape`, counting repeated shards once."""
     if isinstance(x, jax.Array):
-        return (
-            sum(
-                local_checksum(np.asarray(s.data)) for s in x.addressable_shards if not s.replica_id
-            )
-            % 2**32
-        )
+        total = 0
+        for shard in (shard for shard in x.addressable_shards if not shard.replica_id):
+            ends = zip(shard.index, shape, strict=True)
+            real = tuple(slice(max(0, end - (at.start or 0))) for at, end in ends)
+            total += _local_checksum(np.asarray(shard.data)[real], shape)
+        return total % 2**32
     words = np.ascontiguousarray(x).reshape(-1).view(f"u{min(x.dtype.itemsize, 4)}")
     return int(words.sum(dtype=np.uint32))
 
 
-def checksums(arrays: Iterable[Any]) -> list[int]:
+def checksums(arrays: dict[Key, Any], entries: dict[Key, Entry]) -> list[int]:
     """Of global arrays, and of host arrays that every process holds."""
     leads = jax.process_index() == 0
-    local = [local_checksum(x) if leads or isinstance(x, jax.Array) else 0 for x in arrays]
+    local = [
+        _local_checksum(x, entries[key].shape) if leads or isinstance(x, jax.Array) else 0
+        for key, x in arrays.items()
+    ]
     return from_every_process(local).sum(axis=0, dtype=np.uint32).tolist() if local else []
 
 
@@ -157,7 +160,7 @@ def read(folder: Path, manifest: Manifest, wanted: dict[Key, Any]) -> dict[Key, 
         return nothing if wanted[key] is None else jax.device_put(nothing, like.sharding)
 
     arrays = {key: found(key) for key in wanted}
-    for (key, entry), checksum in zip(entries.items(), checksums(arrays.values()), strict=True):
+    for (key, entry), checksum in zip(entries.items(), checksums(arrays, entries), strict=True):
         if checksum != entry.checksum:
             raise _manifest.damaged(folder, f"{label(key[0], entry.path)} fails its checksum")
     return arrays

@@ -1,0 +1,87 @@
+"""Natural things to write that would go wrong quietly, were they not handled or refused."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from harness import assert_same_bits, mesh_of, tmap
+
+import jaxzero
+from jaxzero import checkpoint
+
+BATCH = np.ones((4, 3), np.float32)
+
+
+def sharded(optimizer=None, **settings):
+    return jaxzero.zero(optimizer or optax.adam(0.1), "data", mesh=mesh_of(), **settings)
+
+
+@pytest.mark.parametrize("where", ["before the gather", "in a scan", "in aux"])
+def test_computing_with_a_share_is_refused(where):
+    tx = sharded(stage=3)
+    params = tx.shard_params({"w": np.ones((2, 8), np.float32)}, stacked=True)
+
+    def normalised(p):
+        return tx.gather(tmap(lambda w: w / jnp.linalg.norm(w), p))["w"].sum()
+
+    def loss(p, x):
+        if where == "in aux":
+            return tx.gather(p)["w"].sum(), optax.tree.norm(p)
+        return normalised(p) if where == "before the gather" else jax.lax.map(normalised, p)[0], 0.0
+
+    with pytest.raises(TypeError, match=r"params\['w'\] without gathering"):
+        jaxzero.train_step(loss, tx, has_aux=True).trace(params, tx.init(params), BATCH)
+
+
+def test_a_cast_of_shares_stands_or_is_refused():
+    tx = sharded(stage=3)
+    params = tx.shard_params(np.ones(8, np.float32))
+    narrow = optax.tree.cast(params, jnp.bfloat16)
+    assert tx.gather(narrow).dtype == jnp.bfloat16
+    with pytest.raises(ValueError, match=r"before tx\.shard_params"):
+        tx.init(narrow)
+    with pytest.raises(ValueError, match="was float32 at init"):
+        tx.step(params, tx.init(params), narrow)
+
+
+def test_a_stacked_moment_is_not_read_or_set_in_part():
+    tx, params = sharded(optax.inject_hyperparams(optax.adam)(0.5)), [np.ones(4, np.float32)] * 8
+    state = tx.init(params)
+    assert optax.tree_utils.tree_get(state, "learning_rate") == 0.5
+    with pytest.raises(KeyError, match="multiple values"):
+        optax.tree_utils.tree_get(state, "mu")
+    with pytest.raises(ValueError, match="unshard"):
+        tx.step(params, optax.tree_utils.tree_set(state, mu=params), params)
+    mixed = [params[0].astype(jnp.bfloat16), *params[1:]]
+    assert_same_bits(tx.step(mixed, state, params), tx.step(params, state, params))
+
+
+def test_a_model_as_its_own_teacher_with_a_function_among_the_inputs():
+    tx, params, traces = sharded(optax.sgd(1)), jnp.ones(3), []
+
+    def loss(w, x, teacher):
+        traces.append(None)
+        return teacher["activation"](w * teacher["w"]).sum()
+
+    step, state = jaxzero.train_step(loss, tx), tx.init(params)
+    teacher = {"w": params, "activation": jnp.negative}
+    for _ in range(2):
+        params, state, _ = jax.block_until_ready(step(params, state, BATCH, teacher=teacher))
+    assert (params.tolist(), len(traces)) == ([3] * 3, 1)
+
+
+def test_a_constant_on_an_explicit_mesh_is_refused_with_the_remedy():
+    with jax.set_mesh(mesh_of(explicit=True)):
+        tx, params = jaxzero.zero(optax.sgd(jnp.ones(4)), "data"), jnp.ones(4)
+        with pytest.raises(ValueError, match="Make it with NumPy"):
+            tx.update(params, tx.init(params), params)
+
+
+def test_edited_padding_and_a_rollback_cost_no_checkpoint(tmp_path):
+    tx = sharded(stage=3)
+    params = tmap(lambda x: x + 1, tx.shard_params(np.ones(5, np.float32)))
+    for step in (9, 1, 2, 3):
+        checkpoint.save(tmp_path, step, tx, params, tx.init(params), keep=2)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["2", "3", "9"]
+    assert tx.gather(checkpoint.restore(tmp_path, tx, params).params).tolist() == [2] * 5
