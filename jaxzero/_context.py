@@ -142,7 +142,9 @@ class DistContext:
         valid = self.transport in ("psum_scatter", "all_to_all")
         require(valid, "transport", self.transport, '"psum_scatter" or "all_to_all"')
 
-        offered = ["bfloat16", "float16", "float32"] + ["float64"] * jax.config.jax_enable_x64
+        offered = ["bfloat16", "float16", "float32"] + ["float64"] * (
+            jnp.result_type(float) == jnp.float64
+        )
         try:
             name = self.reduce_dtype is not None and jnp.dtype(self.reduce_dtype).name
         except TypeError:
