@@ -5,7 +5,6 @@ import math
 import numbers
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
