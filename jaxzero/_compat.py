@@ -65,7 +65,9 @@ def after(x: Any, earlier: Any, platform: str) -> tuple[Any, Any]:
     ]
     if not floats:
         return x, earlier
-    never = floats[0][(0,) * floats[0].ndim] > jnp.inf
+    first = floats[0]  # One element will do, but an array that is typed as split gives none.
+    sample = first if any(jax.typeof(first).sharding.spec) else first[(0,) * first.ndim]
+    never = jnp.any(sample > jnp.inf)
 
     def held_back(a: jax.Array) -> jax.Array:
         is_float = jnp.issubdtype(a.dtype, jnp.floating)
