@@ -42,7 +42,8 @@ def arguments(description: str, steps: int) -> argparse.ArgumentParser:
 
 def say(text: str) -> None:
     if jax.process_index() == 0:
-        print(text, flush=True)
+        encoding = sys.stdout.encoding  # A sample may hold what the terminal cannot show.
+        print(text.encode(encoding, "replace").decode(encoding), flush=True)
 
 
 def adamw(peak: float, steps: int) -> optax.GradientTransformation:
