@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Hashable, Iterable
 
 # Offsets into a buffer are 32-bit in parts of XLA. The margin leaves room for alignment.
-_MOST_ELEMENTS = 2**31 - 2**24
+_MOST_ELEMENTS = 2**31 - 2**27
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxzero._buckets import fill_buckets
 from jaxzero._compat import after, varying_axes
@@ -24,7 +25,8 @@ from jaxzero._split import Split
 
 Arrays = Sequence[jax.Array]
 
-# The TPU compiler turns the reduce-scatter of a flat buffer into an all-reduce.
+# The TPU compiler turns a bucket's reduce-scatter into an all-reduce unless the buffer is
+# (N, k, 128), is laid out in that order, and has a barrier between it and the slices of it.
 _TPU_LANES = 128
 _CPU_CACHE = 2**20  # The elements of a bucket that is cheap to copy.
 
@@ -80,14 +82,14 @@ def sum_to_shares(group: Group, arrays: Arrays, splits: Sequence[Split]) -> list
             total = _sum_scatter(group, pad(out[first], splits[first]), splits[first].axis)
         else:
             buffer = _pack_terms(group, [_as_rows(out[i], splits[i]) for i in bucket])
-            total = _sum_scatter(group, buffer, 0).reshape(-1)
+            total = _sum_scatter(group, buffer, 0)
         if following and (group.platform == "cpu" or group.context.transport == "all_to_all"):
             # Left alone, XLA holds all of these buffers at once. In turn they share one, which on
             # a CPU also stays in cache.
             waiting, total = after([out[i] for i in following], total, group.platform)
             for i, x in zip(following, waiting, strict=True):
                 out[i] = x
-        parts = cut(group, total, [splits[i].share_size for i in bucket]) if bucket[1:] else [total]
+        parts = _unpack(group, total, [splits[i] for i in bucket]) if bucket[1:] else [total]
         for i, part in zip(bucket, parts, strict=True):
             out[i] = part.reshape(splits[i].share_shape)
 
@@ -120,8 +122,7 @@ def gather(
             parts = [unpad(all_gather(as_bits(shares[i]), splits[i].axis), splits[i])]
         else:
             row = _pack(group, [as_bits(shares[i]).reshape(1, -1) for i in bucket])
-            buffer = all_gather(row, 0).reshape(group.n, -1)
-            columns = cut(group, buffer, [splits[i].share_size for i in bucket])
+            columns = _unpack(group, all_gather(row, 0), [splits[i] for i in bucket])
             parts = [_from_rows(x, splits[i]) for i, x in zip(bucket, columns, strict=True)]
         for i, part in zip(bucket, parts, strict=True):
             out[i] = _from_bits(part, shares[i].dtype)
@@ -177,11 +178,20 @@ def _from_rows(rows: jax.Array, split: Split) -> jax.Array:
 
 
 def _pack(group: Group, columns: Arrays) -> jax.Array:
-    buffer = jnp.concatenate(columns, axis=1)
     if group.platform != "tpu":
-        return buffer
-    buffer = jnp.pad(buffer, [(0, 0), (0, -buffer.shape[1] % _TPU_LANES)])
-    return buffer.reshape(len(buffer), -1, _TPU_LANES)
+        return jnp.concatenate(columns, axis=1)
+    padded = (jnp.pad(x, [(0, 0), (0, -x.shape[1] % _TPU_LANES)]) for x in columns)
+    buffer = jnp.concatenate([x.reshape(len(x), -1, _TPU_LANES) for x in padded], axis=1)
+    return with_layout_constraint(buffer, Layout(major_to_minor=(0, 1, 2)))
+
+
+def _unpack(group: Group, buffer: jax.Array, splits: Sequence[Split]) -> list[jax.Array]:
+    widths = [split.share_size for split in splits]
+    if group.platform != "tpu":
+        return cut(group, buffer, widths)
+    buffer = lax.optimization_barrier(buffer)
+    tiles = cut(group, buffer, [-(-width // _TPU_LANES) for width in widths], axis=1)
+    return [x.reshape(len(x), -1)[:, :width] for x, width in zip(tiles, widths, strict=True)]
 
 
 def _pack_terms(group: Group, columns: Arrays) -> jax.Array:
