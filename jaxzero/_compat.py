@@ -35,8 +35,9 @@ def ambient_mesh() -> Mesh | AbstractMesh:
 def platform_of(mesh: Mesh | AbstractMesh) -> str:
     """ "cpu", "gpu" or "tpu". A mesh that names no device stands for the default backend."""
     device = mesh.abstract_mesh.abstract_device
-    platform = jax.default_backend() if device is None else device.platform
-    return platform if platform in ("cpu", "tpu") else "gpu"
+    # JAX 0.10.0 gives no platform, only a kind such as "cpu" or "TPU v5 lite".
+    kind = jax.default_backend() if device is None else device.device_kind.lower()
+    return next((platform for platform in ("cpu", "tpu") if kind.startswith(platform)), "gpu")
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
