@@ -1,6 +1,7 @@
 """From a loss function and one device's batch to its share of the whole batch's gradient."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from jax import lax
 from jax.extend.core import Literal
 from jax.tree_util import keystr
 
-from jaxzero import _gradients, _stage3
+from jaxzero import _gradients, _in_place, _stage3
 from jaxzero._collectives import all_reduce, at_least_float32
 from jaxzero._compat import open_jaxpr
 from jaxzero._gradients import Grads
@@ -54,16 +55,23 @@ def accumulate(
     inputs = (batch, weights, keys)
     first = jax.tree.map(lambda x: x[0], inputs)
 
+    loss_on = functools.partial(_scaled_loss, objective, params, scale)
+    # A share's gradient is a sum over devices, which a 16-bit variable would round.
+    chosen = ((i, params.leaves[i]) for i in wanted)
+    variables = {i: at_least_float32(x.data) if is_share(x) else x for i, x in chosen}
+    totals = {}
     if group.context.stage == 3:
         _stage3.require_gathered(lambda p: objective.loss_fn(p, first[0], first[2]), params)
-    backward = jax.jit(_backward(objective, params, wanted, scale), inline=True)
+        totals = _in_place.totals_for(loss_on(*first), variables) if count > 1 else {}
+    backward = jax.jit(
+        lambda *piece: _in_place.gradients(loss_on(*piece), variables, totals), inline=True
+    )
     traced = backward.trace(*first)
-    order = _order_of_arrival(traced.jaxpr, wanted)
+    order = _order_of_arrival(traced.jaxpr, sorted(traced.out_info[0]))
 
     def contribution(microbatch: Any, weight: Any, key: Any) -> Any:
         local, results = backward(microbatch, weight, key)
-        by_position = dict(zip(wanted, local, strict=True))
-        grads = layout.stacks.fold({i: unsplit(by_position[i]) for i in order}, stack)
+        grads = layout.stacks.fold({i: unsplit(local[i]) for i in order}, stack)
         if weight is not None and group.context.stage < 3:
             # A mean over no tokens is NaN, which a weight of zero does not cancel.
             grads = {i: jnp.where(weight == 0, 0, g) for i, g in grads.items()}
@@ -72,6 +80,7 @@ def accumulate(
         return grads, jax.tree.map_with_path(lambda path, x: _term(path, x, weight), results)
 
     grads, results = _summed(contribution, inputs, first, count)
+    grads |= {i: unsplit(jax.freeze(total)) for i, total in totals.items()}
     if group.context.stage == 1:
         grads = _gradients.scattered(
             group, {i: grads[i] for i in order if i in grads}, layout.splits
@@ -107,21 +116,19 @@ def _weights(group: Group, objective: Objective, batch: Any) -> tuple[jax.Array 
     return jnp.where(total == 0, 0, weights * pieces / total), total
 
 
-def _backward(objective: Objective, params: Params, wanted: list[int], scale: Any) -> Any:
-    def backward(microbatch: Any, weight: Any, key: Any) -> tuple[list[jax.Array], Any]:
-        def scaled_loss(variables: list[jax.Array]) -> tuple[jax.Array, Any]:
-            leaves = list(params.leaves)
-            for i, x in zip(wanted, variables, strict=True):
-                leaves[i] = _stage3.viewed(leaves[i], x, weight) if is_share(leaves[i]) else x
-            loss, aux = objective.loss_fn(params.tree(leaves), microbatch, key)
-            return loss * scale * (1 if weight is None else weight), (loss, aux)
+def _scaled_loss(
+    objective: Objective, params: Params, scale: Any, microbatch: Any, weight: Any, key: Any
+) -> Callable[[Grads], Any]:
+    """What is differentiated, as a function of the parameters that need a gradient."""
 
-        # A share's gradient is a sum over devices, which a 16-bit variable would round.
-        chosen = (params.leaves[i] for i in wanted)
-        variables = [at_least_float32(x.data) if is_share(x) else x for x in chosen]
-        return jax.grad(scaled_loss, has_aux=True)(variables)
+    def scaled_loss(variables: Grads) -> tuple[jax.Array, Any]:
+        leaves = list(params.leaves)
+        for i, x in variables.items():
+            leaves[i] = _stage3.viewed(leaves[i], x, weight) if is_share(leaves[i]) else x
+        loss, aux = objective.loss_fn(params.tree(leaves), microbatch, key)
+        return loss * scale * (1 if weight is None else weight), (loss, aux)
 
-    return backward
+    return scaled_loss
 
 
 def _order_of_arrival(backward: Any, wanted: list[int]) -> list[int]:

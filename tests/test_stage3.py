@@ -116,13 +116,17 @@ def test_a_model_is_initialised_straight_into_shares(explicit):
     assert_close(tx.gather(compiled(key)), jax.jit(init)(key))
 
 
-def compiled_step(layers, scanned=True, width=256, optimizer=OPTIMIZER):
+def compiled_step(layers, scanned=True, width=256, optimizer=OPTIMIZER, microbatches=1):
     tx = stage3(optimizer, mesh_of(8))
     shapes = {"w": (width, width), "b": (width,), "gain": (width,)}
     one = {name: jax.ShapeDtypeStruct((layers,) * scanned + s, bf16) for name, s in shapes.items()}
     shares = tx.shard_params(one if scanned else [one] * layers, stacked=scanned)
-    step = jaxzero.train_step(lambda p, x: loss_of(tx.layer(block), p, x), tx)
-    lowered = step.lower(shares, jax.eval_shape(tx.init, shares), np.ones((8, width), bf16))
+    step = jaxzero.train_step(
+        lambda p, x: loss_of(tx.layer(block), p, x), tx, microbatches=microbatches
+    )
+    lowered = step.lower(
+        shares, jax.eval_shape(tx.init, shares), np.ones((8 * microbatches, width), bf16)
+    )
     return lowered.compile()
 
 
@@ -138,6 +142,12 @@ def test_memory_grows_by_shares_and_not_by_layers(scanned, request):
 
     # For each parameter: 2 + 4 + 4 bytes kept and 4 + 4 in passing, over 8. Whole would add 2.
     assert (peak(16) - peak(4)) / (12 * 256**2) < 18 / 8 + 0.5
+
+
+def test_scanned_layers_accumulate_with_no_second_copy():
+    one, two = (compiled_step(32, microbatches=m).memory_analysis() for m in (1, 2))
+    gradient_bytes = 4 * 32 * 256**2 / 8
+    assert two.temp_size_in_bytes - one.temp_size_in_bytes < gradient_bytes / 8
 
 
 def test_a_layer_is_gathered_twice_in_16_bits_and_reduced_once_in_32():
