@@ -129,6 +129,9 @@ def steps(mesh: Mesh, shapes: Any) -> dict[str, Callable[[], tuple[Any, Any]]]:
         found[f"stage {stage}"] = lambda s=stage: staged(
             mesh, shapes, stage=s, group_bucket_size="auto"
         )
+    found["stage 3, all_to_all"] = lambda: staged(
+        mesh, shapes, stage=3, group_bucket_size="auto", transport="all_to_all"
+    )
     for stage in (2, 3):
         found[f"stage {stage}, default buckets"] = lambda s=stage: staged(mesh, shapes, stage=s)
     return found | {FSDP: lambda: fully_sharded(mesh, shapes)}

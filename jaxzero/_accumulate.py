@@ -56,15 +56,13 @@ def accumulate(
     first = jax.tree.map(lambda x: x[0], inputs)
 
     loss_on = functools.partial(_scaled_loss, objective, params, scale)
-    # A share's gradient is a sum over devices, which a 16-bit variable would round.
-    chosen = ((i, params.leaves[i]) for i in wanted)
-    variables = {i: at_least_float32(x.data) if is_share(x) else x for i, x in chosen}
+    variables = functools.partial(_variables, params, wanted)
     totals = {}
     if group.context.stage == 3:
         _stage3.require_gathered(lambda p: objective.loss_fn(p, first[0], first[2]), params)
-        totals = _in_place.totals_for(loss_on(*first), variables) if count > 1 else {}
+        totals = _in_place.totals_for(loss_on(*first), variables()) if count > 1 else {}
     backward = jax.jit(
-        lambda *piece: _in_place.gradients(loss_on(*piece), variables, totals), inline=True
+        lambda *piece: _in_place.gradients(loss_on(*piece), variables(), totals), inline=True
     )
     traced = backward.trace(*first)
     order = _order_of_arrival(traced.jaxpr, sorted(traced.out_info[0]))
@@ -114,6 +112,13 @@ def _weights(group: Group, objective: Objective, batch: Any) -> tuple[jax.Array 
     weights = weights.astype(jnp.float32)
     total = lax.psum(weights.sum(), group.context.data_axes)
     return jnp.where(total == 0, 0, weights * pieces / total), total
+
+
+def _variables(params: Params, wanted: list[int]) -> Grads:
+    """What to differentiate at. Made outside the loop over microbatches, casts would be kept."""
+    # A share's gradient is a sum over devices, which a 16-bit variable would round.
+    chosen = ((i, params.leaves[i]) for i in wanted)
+    return {i: at_least_float32(x.data) if is_share(x) else x for i, x in chosen}
 
 
 def _scaled_loss(

@@ -110,18 +110,24 @@ def sum_over_replicas(group: Group, shares: Arrays) -> list[jax.Array]:
 def gather(
     group: Group, shares: Arrays, splits: Sequence[Split], to: str = "invarying"
 ) -> list[jax.Array]:
-    """The whole arrays, bit for bit, with one `all_gather` for each bucket."""
+    """The whole arrays, bit for bit, with one `all_gather` for each bucket.
+
+    Stage 3 gathers `to="varying"`, for each device to use on its own data.
+    """
 
     def all_gather(x: jax.Array, axis: Any) -> jax.Array:
         return lax.all_gather(group.own(x), group.axes, axis=axis, tiled=True, to=to)
 
+    # On a TPU a bit cast is a copy, and stage 3 gathers only what is rounded already.
+    as_floats = group.platform == "tpu" and to == "varying"
     out = list(shares)
     for bucket in buckets_of(group, splits, [x.dtype for x in shares]):
+        sent = [shares[i] if as_floats else as_bits(shares[i]) for i in bucket]
         if _travels_as_it_is(group, bucket, splits):
             (i,) = bucket
-            parts = [unpad(all_gather(as_bits(shares[i]), splits[i].axis), splits[i])]
+            parts = [unpad(all_gather(sent[0], splits[i].axis), splits[i])]
         else:
-            row = _pack(group, [as_bits(shares[i]).reshape(1, -1) for i in bucket])
+            row = _pack(group, [x.reshape(1, -1) for x in sent])
             columns = _unpack(group, all_gather(row, 0), [splits[i] for i in bucket])
             parts = [_from_rows(x, splits[i]) for i, x in zip(bucket, columns, strict=True)]
         for i, part in zip(bucket, parts, strict=True):

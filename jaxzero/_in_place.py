@@ -20,31 +20,32 @@ _CALLS = ("jit", "remat2", "scan")
 
 
 def totals_for(loss: Callable[[Grads], Any], variables: Grads) -> dict[int, jax.Ref]:
-    """A zeroed total for each variable that is scanned over, and goes one way to one gather.
+    """A zeroed total for each variable that goes to its gathers by a plain route.
 
-    No other gains from it, and JAX can lose gradients, silently, if a `Ref` goes two ways.
+    JAX loses gradients, silently, if one call is given the same `Ref` twice.
     """
     uses_in = functools.cache(_uses)
 
-    def qualifies(jaxpr: Any, var: Any, scanned: bool) -> bool:
+    def is_plain(jaxpr: Any, var: Any) -> bool:
         uses = uses_in(jaxpr)[var]
-        if len(uses) != 1 or uses[0] is None:
+        if None in uses or len({id(eqn) for eqn, _ in uses}) < len(uses):
             return False
-        eqn, position = uses[0]
+        return all(passes(eqn, position) for eqn, position in uses)
+
+    def passes(eqn: Any, position: int) -> bool:
         name = eqn.primitive.name
         if name not in _CALLS:
-            return scanned and name == "custom_vjp_call"
+            return name == "custom_vjp_call"
         body, _ = open_jaxpr(eqn.params["jaxpr"])
         inner = body.invars[position]
-        if name == "scan" and inner.aval.ndim == var.aval.ndim:  # A constant or a carry.
-            return False
-        return qualifies(body, inner, scanned or name == "scan")
+        is_sliced = inner.aval.ndim < eqn.invars[position].aval.ndim
+        return (name != "scan" or is_sliced) and is_plain(body, inner)
 
     forward, _ = open_jaxpr(jax.make_jaxpr(loss)(variables))
     return {
         i: jax.new_ref(jnp.zeros_like(variables[i]))
         for i, var in zip(sorted(variables), forward.invars, strict=True)
-        if qualifies(forward, var, scanned=False)
+        if is_plain(forward, var)
     }
 
 

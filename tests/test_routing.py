@@ -69,6 +69,11 @@ def once(layer, x, w):
     return lax.scan(lambda x, one: (layer(lambda p, x: jnp.tanh(x @ p))(one, x), None), x, w)[0]
 
 
+def once_each_way(layer, x, w):
+    one = layer(lambda p, x: jnp.tanh(x @ p).mean(0))
+    return one(w, jax.jit(functools.partial(once, layer))(once(layer, one(w, x), w), w))
+
+
 def once_in_a_remat(layer, x, w):
     return jax.jit(jax.checkpoint(functools.partial(once, layer)))(x, w)
 
@@ -106,6 +111,7 @@ def unused(layer, x, w):
     "model",
     [
         once,
+        once_each_way,
         once_in_a_remat,
         once_in_a_loop,
         once_unrolled_in_reverse,
