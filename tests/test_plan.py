@@ -96,7 +96,7 @@ def cli(capsys, *arguments):
 
 def test_the_command_names_the_lowest_stage_that_fits(capsys):
     assert "Stage 2 is the lowest" in cli(capsys, "7.5B", "--devices", 64, "--memory", 24, "GiB")[1]
-    _, out, _ = cli(capsys, "7b", "--devices", 2, "--memory", "1gb", "--optimizer", "SGD", "--json")
+    _, out, _ = cli(capsys, "--devices", 2, "--memory", "1gb", "7b", "--optimizer", "SGD", "--json")
     assert (json.loads(out)["parameters"], json.loads(out)["lowest_stage_that_fits"]) == (
         7 * 10**9,
         None,
