@@ -123,6 +123,12 @@ def test_the_command_reads_files_folders_indexes_and_checkpoints(tmp_path, capsy
         assert json.loads(out)["replicated"]["bytes_per_device"] == 32 * (2 + 4 + 12) + 4
 
 
+def test_export_to_a_folder_is_refused(tmp_path, capsys):
+    for out in (tmp_path, f"{tmp_path}/new/"):
+        assert main(["export", str(tmp_path), str(out)]) == 1
+        assert "is a folder" in capsys.readouterr().err
+
+
 def header(text):
     return len(text).to_bytes(8, "little") + text
 
@@ -151,6 +157,7 @@ def test_a_bad_header_gets_one_line(tmp_path, capsys, content, message):
     ("arguments", "message"),
     [
         (["7,5B"], "neither a file"),
+        (["7.5", "--dtype", "BF16"], "with a unit"),
         (["1M", "--memory", "80"], "with a unit"),
         (["1M", "--optimizer", "adamv"], "adamw"),
         (["1M", "--devices", "0"], "1 or more"),

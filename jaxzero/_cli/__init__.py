@@ -1,6 +1,7 @@
 """The command line: `jaxzero plan` and `jaxzero export`."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,10 +45,17 @@ def _parser() -> argparse.ArgumentParser:
         "--memory", nargs="+", metavar="SIZE", help="of one device, as 80GB or 80 GiB"
     )
     plan.add_argument(
-        "--dtype", choices=_DTYPES, help="of the parameters (the file's, or bfloat16)"
+        "--dtype",
+        type=str.lower,
+        choices=_DTYPES,
+        help="of the parameters (the file's, or bfloat16)",
     )
     plan.add_argument(
-        "--grad-dtype", choices=_DTYPES, default="float32", help="of held gradients (float32)"
+        "--grad-dtype",
+        type=str.lower,
+        choices=_DTYPES,
+        default="float32",
+        help="of held gradients (float32)",
     )
     plan.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
 
@@ -56,7 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     out.add_argument("directory")
     out.add_argument("out", metavar="OUT.safetensors")
     out.add_argument("--step", type=int, metavar="K", help="the default is the newest")
-    out.add_argument("--dtype", choices=_DTYPES, help="the default is the masters' float32")
+    out.add_argument(
+        "--dtype", type=str.lower, choices=_DTYPES, help="the default is the masters' float32"
+    )
     return parser
 
 
@@ -75,6 +85,8 @@ def _plan(args: argparse.Namespace) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     out = Path(args.out).expanduser()
+    if out.is_dir() or args.out.endswith(("/", os.sep)):
+        raise ValueError(f"{args.out!r} is a folder. Name a file, as {out / 'model.safetensors'}.")
     step, count = export(args.directory, out, args.step, _DTYPES.get(args.dtype))
     print(f"Wrote {count} weights of step {step} to {out}")
 

@@ -33,6 +33,8 @@ def shapes_of(model: str, n: int, dtype: Any) -> Shapes:
     if model and path.exists():
         shapes = _from_folder(path) if path.is_dir() else _from_file(path)
     elif count := parse_count(model):
+        if count < 1000:
+            raise ValueError(f"{model!r} is too few parameters. Write it with a unit, as 7.5B.")
         shapes = _from_count(count, n)
     else:
         raise ValueError(f"{model!r} is neither a file, a folder, nor a count such as 7.5B.")

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxzero._share import is_share
 from jaxzero._split import is_key
 from jaxzero.checkpoint._manifest import CheckpointError, key_of, name_of
 
@@ -22,6 +23,11 @@ def encode(value: Any, arrays: list[tuple[list[str], Any]], path: tuple[str, ...
         return ["json", value]
     if type(value) is bytes:
         return ["bytes", base64.b64encode(value).decode()]
+    if is_share(value):
+        raise TypeError(
+            f"{_label(path)} is a share, padded for {value.n} devices. Pass whole arrays, from "
+            "tx.gather or tx.unshard, or keep a weight average in the optimizer."
+        )
     children = _children(value)
     if children is None or not all(type(key) in (str, int) for key in children):
         raise TypeError(

@@ -38,8 +38,12 @@ def latest_step(directory: Directory) -> int | None:
 def find(directory: Directory, step: int | None) -> Path:
     """The folder of `step`, or of the newest. `directory` may be one step's own folder."""
     root = resolve(directory)
-    if (step is None or root.name == str(step)) and (root / MANIFEST).exists():
-        return root
+    if (root / MANIFEST).exists():
+        if step is None or root.name == str(step):
+            return root
+        raise FileNotFoundError(
+            f"{root} is one step's own folder. For step {step!r}, name the folder above it."
+        )
     saved = steps(root)
     if not saved:
         raise FileNotFoundError(
