@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import Literal
 from jax.tree_util import keystr
 
-from jaxzero import _gradients, _in_place, _stage3
+from jaxzero import _gradients, _in_place, _probe, _stage3
 from jaxzero._collectives import all_reduce, at_least_float32
 from jaxzero._compat import open_jaxpr
 from jaxzero._gradients import Grads
@@ -59,7 +59,7 @@ def accumulate(
     variables = functools.partial(_variables, params, wanted)
     totals = {}
     if group.context.stage == 3:
-        _stage3.require_gathered(lambda p: objective.loss_fn(p, first[0], first[2]), params)
+        _probe.check_loss(objective.loss_fn, params, first[0], first[2])
         totals = _in_place.totals_for(loss_on(*first), variables()) if count > 1 else {}
     backward = jax.jit(
         lambda *piece: _in_place.gradients(loss_on(*piece), variables(), totals), inline=True
@@ -71,8 +71,7 @@ def accumulate(
         local, results = backward(microbatch, weight, key)
         grads = layout.stacks.fold({i: unsplit(local[i]) for i in order}, stack)
         if weight is not None and group.context.stage < 3:
-            # A mean over no tokens is NaN, which a weight of zero does not cancel.
-            grads = {i: jnp.where(weight == 0, 0, g) for i, g in grads.items()}
+            grads = {i: _gradients.unless_void(weight != 0, g) for i, g in grads.items()}
         if group.context.stage == 2:
             grads = _gradients.scattered(group, grads, layout.splits)
         return grads, jax.tree.map_with_path(lambda path, x: _term(path, x, weight), results)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxzero._collectives import at_least_float32, sum_over_replicas, sum_to_shares
@@ -53,8 +54,16 @@ def across_replicas(group: Group, shares: Grads) -> Grads:
     return dict(zip(shares, sum_over_replicas(group, list(shares.values())), strict=True))
 
 
+def unless_void(has_weight: jax.Array, grad: jax.Array) -> jax.Array:
+    """`grad` without the NaN of a mean over no tokens, which a weight of zero does not cancel.
+
+    The rest stays: a collective in the loss sends other devices' gradients through this one.
+    """
+    return jnp.where(has_weight | ~jnp.isnan(grad), grad, 0)
+
+
 def global_norm(group: Group, shares: Grads, splits: Mapping[int, Split]) -> jax.Array:
-    split = whole = jax.numpy.zeros(())
+    split = whole = jnp.zeros(())
     for i, x in shares.items():
         squares = (abs(fill_padding(group, x, splits[i], 0)) ** 2).sum()
         if splits[i].axis is None:

@@ -53,7 +53,8 @@ class Share:
         if axis < 0:
             raise ValueError(
                 "A share was indexed or scanned along the axis that it is split on. Mark the "
-                "leaves that hold a stack of layers: tx.shard_params(params, stacked=mask)."
+                "leaves that hold a stack of layers: tx.shard_params(params, stacked=mask). Only "
+                "the first axis is a stack, so to nest scans, reshape a flat stack in the loss."
             )
         return Split(replace_at(shape, axis, self.length), axis, self.n)
 

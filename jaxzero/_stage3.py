@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,12 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxzero import _collectives, _partitioner
+from jaxzero import _collectives
 from jaxzero._compat import after, vary
 from jaxzero._context import DistContext
+from jaxzero._gradients import unless_void
 from jaxzero._group import Group, locate
-from jaxzero._params import Params, is_array, is_trainable, require_params
+from jaxzero._params import Params, is_array, require_params
 from jaxzero._placement import onto_mesh, run_mapped, to_share
 from jaxzero._share import Share, is_share, share_node
 from jaxzero._split import Split, Splitter, best_split
@@ -24,7 +25,7 @@ from jaxzero._split import Split, Splitter, best_split
 class _Tapped(Share):
     """A share whose gradient goes to `view`, a float32 copy that the forward pass never reads.
 
-    This device adds nothing to that gradient, not even NaN, where there is a `gate` that is false.
+    Where there is a `gate` that is false, this device adds no NaN to that gradient.
     The gate has the axes that come before the split one, so it is sliced along with the data.
     """
 
@@ -33,12 +34,26 @@ class _Tapped(Share):
 
 
 @share_node
-class _Probe(Share):
-    """A share whose gather does not read it."""
+class Probe(Share):
+    """A share whose gather makes zeros, so that any other use of it stands out."""
+
+
+@jax.custom_jvp
+def _touch(data: jax.Array) -> jax.Array:
+    """Marks where a probe is gathered."""
+    return lax.stop_gradient(data)
+
+
+@_touch.defjvp
+def _refuse_tangent(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(
+        "loss_fn itself differentiates with respect to a stage-3 share, whose gradient is a sum "
+        "over devices. Call tx.gather first, and differentiate at the whole arrays."
+    )
 
 
 def viewed(share: Share, view: jax.Array, weight: jax.Array | None) -> Share:
-    """`share` with its gradient sent to `view`, and none from this device if `weight` is zero."""
+    """`share` with its gradient sent to `view`, less this device's NaN if `weight` is zero."""
     gate = None if weight is None else jnp.broadcast_to(weight != 0, view.shape[: share.axis])
     return _Tapped(share.data, share.axis, share.length, share.n, share.dtype, view, gate)
 
@@ -104,7 +119,8 @@ def gather(context: DistContext, tree: Any, activations: list[Any]) -> tuple[Any
     group = locate(context)
     for name, share in shares.items():
         share.check_held_by(group, name)
-    if any(isinstance(share, _Probe) for share in shares.values()):
+    if any(isinstance(share, Probe) for share in shares.values()):
+        jax.tree.map(_touch, shares)
         wholes = [jnp.zeros(share.shape, _gathered_dtype(share)) for share in shares.values()]
     else:
         wholes, activations = _gather(group, list(shares.values()), activations)
@@ -140,13 +156,18 @@ def _gather(caller: Group, shares: list[Share], activations: list[Any]) -> tuple
 
     def forward(views: Any, datas: Any, gates: Any, activations: Any) -> tuple[Any, Any]:
         plain = jax.tree.map(lambda x: x.value, (views, datas, gates, activations))
-        return gathered(*plain), {i: plain[2][i] for i, x in enumerate(views) if x.perturbed}
+        # JAX keeps one structure for the residuals of every trace, so only their shapes may differ.
+        marks = [jnp.zeros((0, int(x.perturbed))) for x in views]
+        return gathered(*plain), (plain[2], marks)
 
-    def backward(gates: dict[int, Any], cotangents: Any) -> tuple[Any, None, None, Any]:
+    def backward(residuals: Any, cotangents: Any) -> tuple[Any, None, None, Any]:
+        gates, marks = residuals
         wholes, passed = jax.tree.map(
             lambda x: None if isinstance(x, SymbolicZero) else x, cotangents
         )
-        live = [i for i in reversed(gates) if wholes[i] is not None]
+        live = [
+            i for i in reversed(range(len(marks))) if marks[i].shape[1] and wholes[i] is not None
+        ]
         terms = [_through(gates[i], wholes[i]) for i in live]
         scattered = _scatter(caller, terms, [splits[i] for i in live])
         sums = dict(zip(live, scattered, strict=True))
@@ -164,7 +185,7 @@ def _gather(caller: Group, shares: list[Share], activations: list[Any]) -> tuple
 
 
 def _through(gate: jax.Array | None, x: jax.Array) -> jax.Array:
-    return x if gate is None else jnp.where(gate.any(), x, 0)
+    return x if gate is None else unless_void(gate.any(), x)
 
 
 def _scatter(group: Group, cotangents: Sequence[jax.Array], splits: list[Split]) -> list[jax.Array]:
@@ -193,22 +214,3 @@ def layer(context: DistContext, fn: Callable[..., Any]) -> Callable[..., Any]:
         return gather_and_call(params, arrays)
 
     return call
-
-
-def require_gathered(loss_of: Callable[[Any], Any], params: Params) -> None:
-    """Refuses a loss that reaches into a share, as a penalty over `jax.tree.leaves` does."""
-
-    def probed(datas: list[Any]) -> Any:
-        pairs = zip(datas, params.leaves, strict=True)
-        return loss_of(
-            params.tree(_Probe(data, x.axis, x.length, x.n, x.dtype) for data, x in pairs)
-        )
-
-    block = _partitioner.record(probed, [x.data for x in params.leaves])
-    used = _partitioner.computed_with(block)
-    for name, value in zip(params.names, block.arguments, strict=True):
-        if value in used and is_trainable(value.dtype):
-            raise TypeError(
-                f"loss_fn uses {name} without gathering it, so it would see one device's share "
-                "in place of the parameter. Pass it through tx.gather first."
-            )

@@ -1,4 +1,4 @@
-"""Stage 3 accumulates correctly however a model routes its shares, and however often."""
+"""However a model routes its stage-3 shares, the step is right or is refused."""
 
 import functools
 
@@ -33,7 +33,7 @@ def twice_in_a_jit(layer, x, w):
 
 def twice_in_a_cond(layer, x, w):
     both = functools.partial(pair, layer)
-    return lax.cond(jnp.isfinite(x).all(), both, lambda x, a, b: 2 * both(x, a, b), x, w, w)
+    return lax.cond(jnp.ones(2).all(), both, lambda x, a, b: 2 * both(x, a, b), x, w, w)
 
 
 def scanned_twice(layer, x, w):
@@ -99,6 +99,19 @@ def closed_over_twice(layer, x, w):
     )
 
 
+def indexed_by_a_counter(layer, x, w):
+    return lax.fori_loop(0, 3, lambda i, x: twice_in_a_layer(layer, x, tmap(lambda a: a[i], w)), x)
+
+
+def stopped_between_two_uses(layer, x, w):
+    one = layer(lambda p, x: jnp.tanh(x @ p).mean(0))
+    return one(w, one(w, one(lax.stop_gradient(w), one(w, x))))
+
+
+def with_a_gradient_penalty(layer, x, w):
+    return once(layer, x, w) + jax.grad(lambda x: once(layer, x, w).sum())(x)
+
+
 def mapped(layer, x, w):
     return jax.vmap(lambda one: pair(layer, x, one, one))(w)
 
@@ -126,6 +139,9 @@ def unused(layer, x, w):
         twice_in_a_custom_vjp,
         scanned_in_a_scan,
         closed_over_twice,
+        indexed_by_a_counter,
+        stopped_between_two_uses,
+        with_a_gradient_penalty,
         mapped,
         unused,
     ],
@@ -150,6 +166,54 @@ def test_one_scan_routes_each_share_in_its_own_way():
         return total + jnp.mean(outputs**2)
 
     assert_one_step_follows(loss)
+
+
+def picked(layer, x, w, index):
+    return twice_in_a_layer(layer, x, tmap(lambda a: a[index], w))
+
+
+def picked_in_a_later_turn(layer, x, w):
+    def body(carry, _):
+        return (picked(layer, carry[0], w, carry[1]), carry[0].argmax() % 3), None
+
+    return lax.scan(body, (x, 0), length=2)[0][0]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda layer, x, w, key: picked(layer, x, w, x.argmax() % 3),
+        lambda layer, x, w, key: picked(layer, x, w, jax.random.randint(key, (), 0, 3)),
+        lambda layer, x, w, key: picked(layer, x, w, lax.axis_index("data") % 3),
+        lambda layer, x, w, key: picked_in_a_later_turn(layer, x, w),
+        lambda layer, x, w, key: lax.cond(x.sum() > 0, lambda: once(layer, x, w), lambda: x),
+    ],
+)
+def test_devices_may_not_choose_shares_apart(model):
+    with pytest.raises(ValueError, match=r"share params\['w'\] by a value that comes from"):
+        trace_step(model)
+
+
+def test_devices_may_choose_a_share_together():
+    traced = trace_step(
+        lambda layer, x, w, key: picked(layer, x, w, lax.pmax(x.argmax() % 3, "data"))
+    )
+    assert traced.out_info[2].loss.shape == ()
+
+
+def test_a_loss_may_not_differentiate_at_shares():
+    def model(layer, x, w, key):
+        return once(layer, x, jax.grad(lambda w: once(layer, x, w).sum())(w))
+
+    with pytest.raises(TypeError, match="itself differentiates"):
+        trace_step(model)
+
+
+def trace_step(model):
+    tx = jaxzero.zero(optax.sgd(1.0), "data", mesh=mesh_of(), stage=3)
+    shares = tx.shard_params(PARAMS, stacked=True)
+    step = jaxzero.train_step(lambda p, x, key: model(tx.layer, x, p["w"], key).mean(), tx)
+    return step.trace(shares, tx.init(shares), X, jax.random.key(0))
 
 
 def assert_one_step_follows(loss):

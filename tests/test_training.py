@@ -106,6 +106,18 @@ def test_weights_give_the_true_mean_and_an_empty_microbatch_adds_nothing(stage, 
     assert train.whole.masters.item() == -1
 
 
+@every_stage
+def test_a_device_of_no_weight_passes_on_what_a_collective_sends_it(stage):
+    def loss(w, batch):
+        return jax.lax.pmean(w[0] * batch[0].mean(), "data")
+
+    train = Trainer(
+        optax.sgd(1), ZERO, loss, mesh_of(2), {"weight_fn": lambda b: b[1].sum()}, stage=stage
+    )
+    train((np.array([2, 6], np.float32), np.array([1, 0])))
+    assert train.whole.masters.item() == -4
+
+
 def test_reduction_sum_adds_every_microbatch():
     train = Trainer(optax.sgd(1), ZERO + 1, options={"microbatches": 2}, reduction="sum")
     assert train(column(1, 2, 3, 6)).loss == 12

@@ -1,6 +1,9 @@
 """What can be told of a graph without running it."""
 
+import collections
 import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -50,11 +53,53 @@ def computed_with(block: Block) -> set[Value]:
                 used.update(body.results)
                 visit(body)
                 used.update(x for x, y in zip(op.inputs, body.arguments, strict=False) if y in used)
-            if not op.blocks and (op.name not in _MOVES or not used.isdisjoint(op.outputs)):
+            if not op.blocks and (not is_move(op) or not used.isdisjoint(op.outputs)):
                 used.update(op.inputs)
 
     visit(block)
     return used.intersection(block.arguments)
+
+
+def is_move(op: Op) -> bool:
+    return op.name in _MOVES
+
+
+def every_op(block: Block) -> Iterator[Op]:
+    """The operations of `block`, and of its branches and loops."""
+    for op in block.ops:
+        yield op
+        for body in op.blocks:
+            yield from every_op(body)
+
+
+def origins(
+    block: Block, sources: Iterable[Value], follows: Callable[[Op], bool]
+) -> dict[Value, Value]:
+    """Each value that a source reaches by operations that it `follows`, with one such source."""
+    onward = collections.defaultdict(list)
+    for op in every_op(block):
+        for x, y in _flows(op) if op.blocks or follows(op) else ():
+            onward[x].append(y)
+    found = {x: x for x in sources}
+    waiting = list(found)
+    while waiting:
+        x = waiting.pop()
+        reached = {y: found[x] for y in onward[x] if y not in found}
+        found |= reached
+        waiting += reached
+    return found
+
+
+def _flows(op: Op) -> Iterator[tuple[Value, Value]]:
+    if op.name == "cond" or not op.blocks:
+        yield from itertools.product(op.inputs, op.outputs)
+    for body in op.blocks:
+        yield from zip(op.inputs, body.arguments, strict=False)
+        if op.name == "while" and body is op.blocks[0]:  # The predicate.
+            yield from itertools.product(body.results, op.outputs)
+        else:
+            yield from zip(body.results, op.outputs, strict=True)
+            yield from zip(body.results[: op.params.get("carries")], body.arguments, strict=False)
 
 
 def is_zero(value: Value, depth: int = 32) -> bool:

@@ -1,0 +1,60 @@
+"""Traces a stage-3 loss on stand-ins, and refuses the uses of a share that give wrong numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxzero import _partitioner
+from jaxzero._params import Params, is_trainable
+from jaxzero._stage3 import Probe
+
+_AGREED = ("all_gather", "pmax", "pmin", "psum")  # Each gives every device the same result.
+
+
+def check_loss(loss_of: Callable[..., Any], params: Params, *own: Any) -> None:
+    """Checks `loss_of(params, *own)`, where `own` is what differs between devices."""
+
+    def probed(datas: list[Any], own: Any) -> Any:
+        pairs = zip(datas, params.leaves, strict=True)
+        probes = (Probe(data, x.axis, x.length, x.n, x.dtype) for data, x in pairs)
+        return loss_of(params.tree(probes), *own)
+
+    block = _partitioner.record(probed, [x.data for x in params.leaves], own)
+    names = dict(zip(block.arguments, params.names, strict=False))
+    _require_gathered(block, names)
+    _require_same_everywhere(block, names)
+
+
+def _require_gathered(block: _partitioner.Block, names: dict[_partitioner.Value, str]) -> None:
+    """Refuses a loss that reaches into a share, as a penalty over `jax.tree.leaves` does."""
+    used = _partitioner.computed_with(block)
+    for value, name in names.items():
+        if value in used and is_trainable(value.dtype):
+            raise TypeError(
+                f"loss_fn uses {name} without gathering it, so it would see one device's share "
+                "in place of the parameter. Pass it through tx.gather first."
+            )
+
+
+def _require_same_everywhere(
+    block: _partitioner.Block, names: dict[_partitioner.Value, str]
+) -> None:
+    """Refuses a choice among shares that devices make apart, as a gather would mix them."""
+    ops = list(_partitioner.every_op(block))
+    own = [x for x in block.arguments if x not in names]
+    own += [x for op in ops if op.name == "axis_index" for x in op.outputs]
+    differing = _partitioner.origins(block, own, lambda op: op.name not in _AGREED)
+    shares = _partitioner.origins(block, names, _partitioner.is_move)
+    for op in ops:
+        if op.name == "cond":
+            choosers, chosen = op.inputs[:1], op.captures
+        elif op.name in ("dynamic_slice", "gather"):
+            choosers, chosen = op.inputs[1:], op.inputs[:1]
+        else:
+            continue
+        share = next((shares[x] for x in chosen if x in shares), None)
+        if share is not None and any(x in differing for x in choosers):
+            raise ValueError(
+                f"loss_fn indexes or branches to the share {names[share]} by a value that comes "
+                "from the batch or the key, so devices would gather parts of different weights. "
+                "Gather first and choose afterwards, or pass the choice as a keyword input."
+            )
