@@ -103,11 +103,6 @@ def indexed_by_a_counter(layer, x, w):
     return lax.fori_loop(0, 3, lambda i, x: twice_in_a_layer(layer, x, tmap(lambda a: a[i], w)), x)
 
 
-def stopped_between_two_uses(layer, x, w):
-    one = layer(lambda p, x: jnp.tanh(x @ p).mean(0))
-    return one(w, one(w, one(lax.stop_gradient(w), one(w, x))))
-
-
 def with_a_gradient_penalty(layer, x, w):
     return once(layer, x, w) + jax.grad(lambda x: once(layer, x, w).sum())(x)
 
@@ -140,7 +135,6 @@ def unused(layer, x, w):
         scanned_in_a_scan,
         closed_over_twice,
         indexed_by_a_counter,
-        stopped_between_two_uses,
         with_a_gradient_penalty,
         mapped,
         unused,

@@ -156,6 +156,18 @@ def test_a_layer_is_gathered_twice_in_16_bits_and_reduced_once_in_32():
     assert collectives(hlo, "reduce-scatter") == [[("f32", size // 8)]]
 
 
+def test_stopping_one_layers_gradient_leaves_the_others():
+    def loss(layer, params, x):
+        a, b, c, d = params
+        return loss_of(layer, [a, b, lax.stop_gradient(c), d], x)
+
+    tx, params = stage3(optax.sgd(1)), listed(STACK)
+    shares = tx.shard_params(params)
+    step = jaxzero.train_step(lambda p, x: loss(tx.layer(block), p, x), tx)
+    grads = jax.jit(jax.grad(lambda p: loss(block, p, X)))(params)
+    assert_close(tx.gather(step(shares, tx.init(shares), X)[0]), tmap(jnp.subtract, params, grads))
+
+
 def test_a_frozen_share_is_not_reduced():
     lora = optax.selective_transform(
         optax.adam(1), freeze_mask={"w": True, "b": False, "gain": False}
