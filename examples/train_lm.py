@@ -101,7 +101,9 @@ def main() -> None:
     held_out = run.on_mesh(corpus.held_out(4 * run.rows))
     loop.say(f"Held-out loss: {float(jax.jit(model.loss)(params, held_out)):.4f} nats a byte")
     sample = jax.jit(
-        lambda p: model.sample(p, jnp.asarray(corpus.held[: model.context]), jax.random.key(1), 200)
+        lambda p: model.sample(
+            p, jnp.asarray(corpus.train[: model.context]), jax.random.key(1), 200
+        )
     )
     text = bytes(sample(params).tolist()).decode(errors="replace")
     loop.say(
