@@ -22,6 +22,10 @@ def vary(x: Any, axes: Iterable[str]) -> Any:
     return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
+def is_typed_as_split(x: Any) -> bool:
+    return any(jax.typeof(x).sharding.spec)
+
+
 def ambient_mesh() -> Mesh | AbstractMesh:
     """The mesh of `jax.set_mesh`, or of the enclosing mapped function. It may be empty."""
     abstract = jax.sharding.get_abstract_mesh()
@@ -67,7 +71,7 @@ def after(x: Any, earlier: Any, platform: str) -> tuple[Any, Any]:
     if not floats:
         return x, earlier
     first = floats[0]  # One element will do, but an array that is typed as split gives none.
-    sample = first if any(jax.typeof(first).sharding.spec) else first[(0,) * first.ndim]
+    sample = first if is_typed_as_split(first) else first[(0,) * first.ndim]
     never = jnp.any(sample > jnp.inf)
 
     def held_back(a: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxzero._compat import is_typed_as_split
 from jaxzero._group import Group, locate, spec_of
 from jaxzero._share import Share, pad, take_share
 from jaxzero._split import Split, is_key
@@ -101,20 +102,16 @@ def _names(entry: Any) -> tuple[str, ...]:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
-def _is_typed_as_split(x: Any) -> bool:
-    return any(jax.typeof(x).sharding.spec)
-
-
 def unsplit(x: Any) -> Any:
     """Buckets flatten their leaves, which an array that is typed as split does not allow."""
-    if not _is_typed_as_split(x):
+    if not is_typed_as_split(x):
         return x
     return jax.reshard(x, jax.typeof(x).sharding.update(spec=P()))
 
 
 def placed_like(group: Group, new: jax.Array, old: jax.Array) -> jax.Array:
     """`new` with the sharding that `old` has over a model's own mesh axes."""
-    if _is_typed_as_split(old):
+    if is_typed_as_split(old):
         return jax.reshard(new, jax.typeof(old).sharding)
     if group.model_axes & set(group.mesh.abstract_mesh.auto_axes) and new.ndim:
         # Auto shardings are hidden while tracing. The compiler carries one across this select.

@@ -26,9 +26,16 @@ def check_loss(loss_of: Callable[..., Any], params: Params, *own: Any) -> None:
 
 def _require_gathered(block: _partitioner.Block, names: dict[_partitioner.Value, str]) -> None:
     """Refuses a loss that reaches into a share, as a penalty over `jax.tree.leaves` does."""
-    used = _partitioner.computed_with(block)
+    floats = [x for x in names if is_trainable(x.dtype)]
+    shares = _partitioner.origins(block, floats, _partitioner.is_move)
+    read = list(block.results)
+    for op in _partitioner.every_op(block):
+        read += [x for body in op.blocks for x in body.results]
+        if not op.blocks and not _partitioner.is_move(op):
+            read += op.inputs
+    used = {shares[x] for x in read if x in shares}
     for value, name in names.items():
-        if value in used and is_trainable(value.dtype):
+        if value in used:
             raise TypeError(
                 f"loss_fn uses {name} without gathering it, so it would see one device's share "
                 "in place of the parameter. Pass it through tx.gather first."

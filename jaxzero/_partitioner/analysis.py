@@ -43,23 +43,6 @@ def _prune_inside(op: Op, live: set[Value]) -> Op:
     return dataclasses.replace(op, inputs=inputs, blocks=blocks)
 
 
-def computed_with(block: Block) -> set[Value]:
-    """The arguments whose elements reach a result, or go into anything but a move or a cast."""
-    used = set(block.results)
-
-    def visit(block: Block) -> None:
-        for op in reversed(block.ops):
-            for body in op.blocks:
-                used.update(body.results)
-                visit(body)
-                used.update(x for x, y in zip(op.inputs, body.arguments, strict=False) if y in used)
-            if not op.blocks and (not is_move(op) or not used.isdisjoint(op.outputs)):
-                used.update(op.inputs)
-
-    visit(block)
-    return used.intersection(block.arguments)
-
-
 def is_move(op: Op) -> bool:
     return op.name in _MOVES
 
