@@ -35,6 +35,10 @@ def growth(action: Callable[[], Any]) -> int:
     return peak[0] - start
 
 
+def held(tree: Any) -> int:
+    return sum(shard.data.nbytes for x in jax.tree.leaves(tree) for shard in x.addressable_shards)
+
+
 def main() -> None:
     launch.join()
     tx = jaxzero.zero(
@@ -45,7 +49,6 @@ def main() -> None:
         [rng.random((2001, 2001), np.float32).astype("bfloat16") for _ in range(16)]
     )
     params, state = jax.block_until_ready(tx.step(params, tx.init(params), params))
-    held = sum(shard.data.nbytes for x in jax.tree.leaves(state) for shard in x.addressable_shards)
     with tempfile.TemporaryDirectory() as own:
         name = np.frombuffer(own.encode(), np.uint8)
         folder = bytes(np.asarray(multihost_utils.broadcast_one_to_all(name), np.uint8)).decode()
@@ -55,7 +58,8 @@ def main() -> None:
         )
         multihost_utils.sync_global_devices("restored")
     print(
-        f"state {held / 1e6:.0f} MB, save +{saving / 1e6:.0f} MB, restore +{restoring / 1e6:.0f} MB"
+        f"state {held(state) / 1e6:.0f} MB, with parameters {held((params, state)) / 1e6:.0f} MB, "
+        f"save +{saving / 1e6:.0f} MB, restore +{restoring / 1e6:.0f} MB"
     )
 
 
