@@ -59,7 +59,7 @@ def accumulate(
     variables = functools.partial(_variables, params, wanted)
     totals = {}
     if group.context.stage == 3:
-        _probe.check_loss(objective.loss_fn, params, first[0], first[2])
+        _probe.check_loss(group, objective.loss_fn, params, first[0], first[2])
         totals = _in_place.totals_for(loss_on(*first), variables()) if count > 1 else {}
     backward = jax.jit(
         lambda *piece: _in_place.gradients(loss_on(*piece), variables(), totals), inline=True
@@ -93,7 +93,8 @@ def accumulate(
         traced.out_info[1],
     )
     if group.context.reduction == "sum":
-        return {i: g * (total_weight / pieces) for i, g in grads.items()}, loss * total_weight, aux
+        grads = {i: _times(g, total_weight / pieces) for i, g in grads.items()}
+        return grads, _times(loss, total_weight), aux
     return {i: g / pieces for i, g in grads.items()}, loss, aux
 
 
@@ -108,9 +109,14 @@ def _weights(group: Group, objective: Objective, batch: Any) -> tuple[jax.Array 
             "weight_fn must return one number for a microbatch, such as mask.sum(), and not an "
             "array or a tree."
         )
-    weights = weights.astype(jnp.float32)
+    weights = weights.astype(jnp.result_type(float))  # Float64 where that is enabled.
     total = lax.psum(weights.sum(), group.context.data_axes)
     return jnp.where(total == 0, 0, weights * pieces / total), total
+
+
+def _times(x: jax.Array, factor: Any) -> jax.Array:
+    """The product in the dtype of `x`, whatever JAX's rules of promotion are set to."""
+    return x * jnp.asarray(factor, x.dtype)
 
 
 def _variables(params: Params, wanted: list[int]) -> Grads:
@@ -130,7 +136,7 @@ def _scaled_loss(
         for i, x in variables.items():
             leaves[i] = _stage3.viewed(leaves[i], x, weight) if is_share(leaves[i]) else x
         loss, aux = objective.loss_fn(params.tree(leaves), microbatch, key)
-        return loss * scale * (1 if weight is None else weight), (loss, aux)
+        return _times(_times(loss, scale), 1 if weight is None else weight), (loss, aux)
 
     return scaled_loss
 
@@ -153,7 +159,7 @@ def _term(path: Any, x: jax.Array, weight: Any) -> jax.Array:
     if not is_trainable(x.dtype):
         return x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
     x = at_least_float32(unsplit(x))
-    return x if weight is None else jnp.where(weight == 0, 0, x * weight)
+    return x if weight is None else jnp.where(weight == 0, 0, _times(x, weight))
 
 
 def _summed(fn: Callable[..., Any], inputs: Any, first: Any, count: int) -> Any:
@@ -163,7 +169,7 @@ def _summed(fn: Callable[..., Any], inputs: Any, first: Any, count: int) -> Any:
     fn = jax.jit(fn, inline=True)  # So that it is traced once.
 
     def add(total: Any, piece: Any) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, fn(*piece)), None
+        return jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, fn(*piece)), None
 
     shapes = jax.eval_shape(fn, *first)
     zeros = jax.tree.map(lambda x: at_least_float32(jnp.zeros(x.shape, x.dtype)), shapes)

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh
 
 
@@ -22,8 +23,39 @@ def vary(x: Any, axes: Iterable[str]) -> Any:
     return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
+def unreduced_axes(x: Any) -> frozenset[str]:
+    """The axes over which `x` is typed as a sum that has yet to be taken."""
+    aval = jax.typeof(x)
+    return frozenset(aval.sharding.spec.unreduced | aval.manual_axis_type.unreduced)
+
+
+def reduced_axes(x: Any) -> frozenset[str]:
+    """The axes over which `x` is replicated, and typed so that its gradient is unreduced."""
+    aval = jax.typeof(x)
+    return frozenset(aval.sharding.spec.reduced | aval.manual_axis_type.reduced)
+
+
+def own_term(x: Any) -> Any:
+    """This device's term of an unreduced sum, typed as varying. `lax.pcast` has no such cast."""
+    return _own_term.bind(x) if jax.typeof(x).manual_axis_type.unreduced else x
+
+
+def _own_term_type(aval: Any) -> Any:
+    kind = aval.manual_axis_type
+    return aval.update(manual_axis_type=type(kind)(varying=kind.varying | kind.unreduced))
+
+
+_own_term = Primitive("own_term")
+_own_term.def_abstract_eval(_own_term_type)
+mlir.register_lowering(_own_term, lambda context, x: [x])
+if jax.__version_info__ >= (0, 11):  # There an unreduced array wraps a varying one.
+    vars(_own_term).update(
+        is_high=lambda aval: aval.is_high, to_lojax=lambda x: jax.typeof(x).lower_val(x)[0]
+    )
+
+
 def is_typed_as_split(x: Any) -> bool:
-    return any(jax.typeof(x).sharding.spec)
+    return any(jax.typeof(x).sharding.spec.partitions)
 
 
 def ambient_mesh() -> Mesh | AbstractMesh:

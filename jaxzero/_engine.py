@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from jaxzero import _init, _update
 from jaxzero._context import DistContext
-from jaxzero._extras import as_tree_of_arrays
+from jaxzero._extras import as_examples, as_tree_of_arrays
 from jaxzero._group import Group, locate
 from jaxzero._layout import lay_out
 from jaxzero._loss_scale import LossScaleState
@@ -19,7 +19,7 @@ from jaxzero._params import Params, is_array, require_params, without_settings
 from jaxzero._placement import is_concrete, onto_mesh, to_share
 from jaxzero._share import is_share
 from jaxzero._split import Splitter
-from jaxzero._state import ZeroState, require_state
+from jaxzero._state import ParamsPlaceholder, ZeroState, require_state
 
 
 class Engine:
@@ -31,13 +31,20 @@ class Engine:
         step = functools.partial(_update.step, self.optimizer, context)
         self._step = jax.jit(step, static_argnums=0, inline=True)
 
-    def init(self, params: Any) -> ZeroState:
-        """The state: this device's share inside `pmap` or `shard_map`, else global arrays."""
+    def init(self, params: Any, **extra: Any) -> ZeroState:
+        """The state: this device's share inside `pmap` or `shard_map`, else global arrays.
+
+        `extra` are examples of the keyword arguments that `update` will get. Only their shapes
+        and dtypes matter. An optimizer that needs some cannot be analysed without them.
+        """
+        if isinstance(params, ParamsPlaceholder):
+            return ZeroState.pattern(self.optimizer.init(params))
         require_params(params)
         group = locate(self.context)
+        given = {"extra": as_examples(extra)}
         if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(params)):
-            return self._init_from_shapes(group, params)
-        return self._init(_placed(group, params), {})
+            return self._init_from_shapes(group, params, given)
+        return self._init(_placed(group, params), given)
 
     def update(
         self, updates: Any, state: ZeroState, params: Any = None, **extra: Any
@@ -86,16 +93,16 @@ class Engine:
         extra = as_tree_of_arrays(extra, group.mapped)
         return self._step(as_updates, *_placed(group, (grads, state, params, extra)))
 
-    def _init_from_shapes(self, group: Group, shapes: Any) -> ZeroState:
+    def _init_from_shapes(self, group: Group, shapes: Any, given: dict[str, Any]) -> ZeroState:
         """Masters start at zero, and take the weights' values at the first step."""
 
         def from_zeros() -> ZeroState:
-            return self._init(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), {})
+            return self._init(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), given)
 
         if not group.mapped and not isinstance(group.mesh, Mesh):
             return jax.eval_shape(from_zeros)
         flat = Params.of(shapes)
-        _, traced = lay_out(self.optimizer, group, flat)
+        _, traced = lay_out(self.optimizer, group, flat, given["extra"])
         for i, name in enumerate(flat.names):
             if traced.reads(i):
                 raise ValueError(

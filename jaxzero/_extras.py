@@ -11,6 +11,7 @@ from jaxzero._compat import vary, varying_axes
 from jaxzero._group import Group
 from jaxzero._params import is_array, is_trainable
 from jaxzero._share import is_share
+from jaxzero._snapshot import snapshot
 
 
 @jax.tree_util.register_static
@@ -22,10 +23,17 @@ class _Static:
     value: Any = dataclasses.field(compare=False)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Example:
+    like: jax.ShapeDtypeStruct
+
+
 def as_tree_of_arrays(extra: dict[str, Any], mapped: bool, pure: bool = False) -> dict[str, Any]:
     """`extra` in a form that `jit` takes. `as_given` undoes it.
 
     A function may read something that changes between calls, so unless `pure` it equals no other.
+    If `pure`, an object equals an earlier one only while their contents are the same.
     """
 
     def wrap(path: Any, x: Any) -> Any:
@@ -33,9 +41,33 @@ def as_tree_of_arrays(extra: dict[str, Any], mapped: bool, pure: bool = False) -
             return x
         if isinstance(x, int | str):
             return _Static((type(x), x), x)
-        return _Static(id(x) if pure else object(), _refusal(path) if mapped and callable(x) else x)
+        key = snapshot(x) if pure else object()
+        return _Static(key, _refusal(path) if mapped and callable(x) else x)
 
     return jax.tree.map_with_path(wrap, extra)
+
+
+def as_examples(extra: dict[str, Any]) -> dict[str, Any]:
+    """`extra` with no arrays left in it, for tracing only. `as_abstract` undoes it."""
+
+    def wrap(x: Any) -> Any:
+        if is_share(x) or is_array(x) or isinstance(x, float):
+            array = x if is_share(x) or isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
+            weak = getattr(array, "weak_type", False)
+            like = jax.ShapeDtypeStruct(array.shape, array.dtype, weak_type=weak)
+            return _Example(like)
+        return x
+
+    return as_tree_of_arrays(jax.tree.map(wrap, extra, is_leaf=is_share), mapped=False)
+
+
+def as_abstract(extra: dict[str, Any]) -> dict[str, Any]:
+    """`extra` with a shape and dtype in place of each example."""
+
+    def is_example(x: Any) -> bool:
+        return isinstance(x, _Example)
+
+    return jax.tree.map(lambda x: x.like if is_example(x) else x, extra, is_leaf=is_example)
 
 
 def as_given(extra: dict[str, Any]) -> dict[str, Any]:

@@ -19,16 +19,22 @@ class Group:
     """Settings resolved against a mesh.
 
     Inside `pmap` or `shard_map` the group is `mapped`, and arrays are one device's own. Outside,
-    they are global.
+    they are global. `opened` names the axes that jaxzero mapped itself, for a caller outside.
     """
 
     context: DistContext
     mesh: Mesh | AbstractMesh
     mapped: bool
+    opened: Axes = ()
 
     @property
     def axes(self) -> Axes:
         return self.context.shard_axes
+
+    @property
+    def uniform_axes(self) -> Axes:
+        """The mapped axes along which all devices work on one and the same optimizer step."""
+        return self.opened or self.context.data_axes
 
     @property
     def n(self) -> int:

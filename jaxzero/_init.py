@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.tree_util import keystr
 
 from jaxzero import _loss_scale
@@ -20,7 +21,7 @@ from jaxzero._state import ZeroState
 def init(
     optimizer: Optimizer, context: DistContext, params: Any, given: dict[str, Any]
 ) -> ZeroState:
-    """A state for `params`, with any `masters`, `inner_state` and `loss_scale` that are `given`."""
+    """A state for `params`. What is `given` are keyword arguments of `_init`."""
     flat = Params.of(params)
 
     def on_device(group: Group, leaves: list[Any], given: dict[str, Any]) -> ZeroState:
@@ -36,8 +37,10 @@ def _init(
     masters: list[Any] | None = None,
     inner_state: Any = None,
     loss_scale: Any = None,
+    extra: dict[str, Any] | None = None,
 ) -> ZeroState:
-    layout, traced = lay_out(optimizer, group, params)
+    dtypes = masters and [jnp.float32 if x is None else x.dtype for x in masters]
+    layout, traced = lay_out(optimizer, group, params, extra, dtypes)
     weights = []
     for i, (param, slot) in enumerate(zip(params.leaves, layout.slots, strict=True)):
         share = own_share(group, param, slot.split)

@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Hashable
+import warnings
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -13,7 +14,7 @@ from jax.tree_util import keystr
 
 from jaxzero._collectives import is_narrow
 from jaxzero._group import Group
-from jaxzero._optimizer import Traced, TracedUpdate, seen_params, trace_with_loss
+from jaxzero._optimizer import MISSING_ARGUMENT, Traced, TracedUpdate, seen_params, trace_with_loss
 from jaxzero._params import Params, is_trainable
 from jaxzero._share import is_share
 from jaxzero._split import Splitter, is_key
@@ -26,8 +27,20 @@ Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 _LARGEST_MEMBER, _FEWEST_MEMBERS, _LARGEST_STACK = 2**16, 8, 2**20
 
 
-def lay_out(optimizer: Optimizer, group: Group, params: Params) -> tuple[Layout, Traced]:
-    """The layout for `params`, and the traced `init`."""
+def lay_out(
+    optimizer: Optimizer,
+    group: Group,
+    params: Params,
+    extra: dict[str, Any] | None = None,
+    master_dtypes: Sequence[Any] | None = None,
+) -> tuple[Layout, Traced]:
+    """The layout for `params`, and the traced `init`.
+
+    Args:
+        extra: Examples of the keyword arguments that `update` will get.
+        master_dtypes: Those of an earlier state's weights. If `update` cannot be traced, they
+            tell which leaves are frozen.
+    """
     for name, leaf in zip(params.names, params.leaves, strict=True):
         if is_share(leaf) and leaf.n != group.n:
             raise ValueError(
@@ -49,7 +62,7 @@ def lay_out(optimizer: Optimizer, group: Group, params: Params) -> tuple[Layout,
         )
         for leaf in params.leaves
     ]
-    slots, init = _with_integers_as_floats(optimizer, params, slots)
+    slots, init = _with_integers_as_floats(optimizer, group, params, slots)
     inner = tuple(splitter(x.shape, x.dtype) for x in jax.tree.leaves(init.shapes))
     layout = Layout(group.axes, group.n, tuple(slots), inner, Stacks(), Stacks())
 
@@ -57,24 +70,38 @@ def lay_out(optimizer: Optimizer, group: Group, params: Params) -> tuple[Layout,
     if not may_stack and not any(slot.has_master for slot in slots):
         return layout, init
     try:
-        update = trace_with_loss(optimizer, params, layout, init.shapes)
-    except Exception:  # It needs arguments that only `update` gets, which reports any true fault.
+        update = trace_with_loss(optimizer, params, layout, init.shapes, extra)
+    except MISSING_ARGUMENT as error:
+        if extra:
+            raise
+        if master_dtypes is not None:
+            return _with_masters(layout, [not is_narrow(dtype) for dtype in master_dtypes]), init
+        warnings.warn(
+            f"The optimizer's update cannot be traced from gradients and a loss alone ({error!r}), "
+            "so frozen 16-bit weights get float32 masters and small leaves are not fused. Pass "
+            "examples of its keyword arguments, as in tx.init(params, lr=0.1).",
+            stacklevel=2,
+        )
         return layout, init
-    slots = [
-        dataclasses.replace(slot, has_master=slot.has_master and moves)
-        for slot, moves in zip(slots, update.moving, strict=True)
-    ]
-    layout = dataclasses.replace(layout, slots=tuple(slots))
+    layout = _with_masters(layout, update.moving)
     return _with_stacks(layout, params, init.shapes, update) if may_stack else layout, init
 
 
+def _with_masters(layout: Layout, is_updated: Sequence[bool]) -> Layout:
+    slots = (
+        dataclasses.replace(slot, has_master=slot.has_master and updated)
+        for slot, updated in zip(layout.slots, is_updated, strict=True)
+    )
+    return dataclasses.replace(layout, slots=tuple(slots))
+
+
 def _with_integers_as_floats(
-    optimizer: Optimizer, params: Params, slots: list[Slot]
+    optimizer: Optimizer, group: Group, params: Params, slots: list[Slot]
 ) -> tuple[list[Slot], Traced]:
     """Optax would give an integer leaf integer moments, and make floats of them a step later."""
 
     def trace(slots: list[Slot]) -> Traced:
-        return Traced(optimizer.init, seen_params(params, slots))
+        return Traced(group.axes, optimizer.init, seen_params(params, slots))
 
     floats = [
         slot
@@ -113,13 +140,8 @@ def _with_stacks(layout: Layout, params: Params, inner: Any, update: TracedUpdat
         runs = (tuple(leaves[start : start + most]) for start in range(0, len(leaves), most))
         members += [run for run in runs if len(run) >= _FEWEST_MEMBERS]
     of_state = [tuple(owned[i][kind] for i in run) for run in members for kind in owned[run[0]]]
-    keys = (key for run in members for prefix, _, _ in owned[run[0]] for key in prefix)
-    fields = {getattr(key, "name", getattr(key, "key", None)) for key in keys}
     stacked = dataclasses.replace(
-        layout,
-        stacks=Stacks(tuple(members)),
-        inner_stacks=Stacks(tuple(of_state)),
-        stacked_fields=tuple(sorted(name for name in fields if isinstance(name, str))),
+        layout, stacks=Stacks(tuple(members)), inner_stacks=Stacks(tuple(of_state))
     )
     return stacked if members and update.stack(stacked) else layout
 

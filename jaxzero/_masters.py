@@ -42,8 +42,9 @@ def weights(group: Group, params: Params, state: ZeroState) -> Folded:
         share = own_share(group, param, layout.splits[i])
         # Parameters that were cast to varying for `grad` are still the same on every device.
         is_whole = layout.splits[i].axis is None
-        repeated = set(group.context.data_axes if is_whole else group.context.replica_axes)
-        if jnp.issubdtype(share.dtype, jnp.floating) and varying_axes(share) & repeated:
-            share = lax.pmax(share, tuple(varying_axes(share) & repeated))
+        repeated = group.context.data_axes if is_whole else group.context.replica_axes
+        cast_over = tuple(axis for axis in repeated if axis in varying_axes(share))
+        if cast_over and jnp.issubdtype(share.dtype, jnp.floating):
+            share = lax.pmax(share, cast_over)
         shares[i] = refreshed(masters[i], share) if i in masters else share
     return shares

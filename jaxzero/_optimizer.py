@@ -12,13 +12,25 @@ from jax import lax
 
 from jaxzero import _partitioner as partitioner
 from jaxzero._compat import varying_axes
-from jaxzero._extras import as_given
+from jaxzero._context import Axes
+from jaxzero._extras import as_abstract, as_given
 from jaxzero._group import Group
 from jaxzero._params import Params, is_trainable
 from jaxzero._share import fill_padding, is_share
 from jaxzero._split import Split, Splitter
 from jaxzero._stacks import Folded, Stacks
 from jaxzero._state import Layout, Slot, ZeroState, is_stacked
+
+# What a function raises when it lacks a keyword argument that it reads, defaults or checks.
+MISSING_ARGUMENT = (
+    AssertionError,
+    AttributeError,
+    LookupError,
+    NameError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 def _abstract(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
@@ -41,8 +53,16 @@ def seen_state(state: ZeroState) -> Any:
 class Traced:
     """A function of trees of whole arrays, to be run on shares."""
 
-    def __init__(self, fn: Callable[..., Any], *abstract: Any) -> None:
+    def __init__(self, axes: Axes, fn: Callable[..., Any], *abstract: Any) -> None:
         self.block, self.shapes = partitioner.trace(fn, *abstract)
+        for value in partitioner.varying(self.block, axes):
+            value.varies = True
+        if any(value.varies for value in self.block.results):
+            raise ValueError(
+                f"The optimizer's result depends on the device's place along {axes}, so devices "
+                "would take different steps. Finish with lax.all_gather or lax.psum, or leave out "
+                "the optimizer's own axis name: jaxzero does the sharding."
+            )
 
     def reads(self, position: int) -> bool:
         """Whether the leaf at `position` among the arguments is used."""
@@ -112,7 +132,7 @@ class TracedUpdate(Traced):
 
         like_params = seen_params(params, layout.slots)
         seen_extra = jax.tree.map(seen, extra, is_leaf=is_share)
-        super().__init__(update, like_params, inner_state, like_params, seen_extra)
+        super().__init__(layout.axes, update, like_params, inner_state, like_params, seen_extra)
 
         trainable = [is_trainable(slot.dtype) for slot in layout.slots]
         updates = zip(trainable, self.block.results, strict=False)
@@ -168,12 +188,20 @@ class TracedUpdate(Traced):
 
 
 def trace_with_loss(
-    optimizer: optax.GradientTransformationExtraArgs, params: Params, layout: Layout, inner: Any
+    optimizer: optax.GradientTransformationExtraArgs,
+    params: Params,
+    layout: Layout,
+    inner: Any,
+    extra: dict[str, Any] | None = None,
 ) -> TracedUpdate:
-    """The update with no extra arguments, or with the loss as `value` if it asks for that."""
+    """The update with the `extra` arguments, and with the loss as `value` if it fails without."""
+    extra = as_abstract(extra or {})
     try:
-        return TracedUpdate(optimizer, params, layout, inner, {})
-    except (TypeError, ValueError) as error:
-        if "value" not in str(error):
-            raise
-    return TracedUpdate(optimizer, params, layout, inner, {"value": _abstract((), jnp.float32)})
+        return TracedUpdate(optimizer, params, layout, inner, extra)
+    except MISSING_ARGUMENT as error:
+        try:
+            loss = {"value": _abstract((), jnp.float32)}
+            return TracedUpdate(optimizer, params, layout, inner, loss | extra)
+        except MISSING_ARGUMENT as second:
+            error.add_note(f"Given the loss as `value`, it fails with {second!r}.")
+        raise

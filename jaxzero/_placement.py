@@ -1,6 +1,7 @@
 """Between global arrays on a mesh and the per-device code that works on their shares."""
 
 import collections
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,10 @@ from jaxzero._share import Share, pad, take_share
 from jaxzero._split import Split, is_key
 
 _MOST_DIMENSIONS = 64  # NumPy's limit.
+
+
+class _NotOnExplicitAxes(ValueError, NotImplementedError):
+    """JAX cannot do something inside a `shard_map` over Explicit axes."""
 
 
 def split_axes(tree: Any) -> list[int | None]:
@@ -48,7 +53,8 @@ def run_mapped(
     traced: list[Any] = []
 
     def body(leaves: list[Any]) -> list[list[Any]]:
-        result = fn(locate(group.context), leaves)
+        opened = tuple(axis for axis in group.mesh.axis_names if axis in manual)
+        result = fn(dataclasses.replace(locate(group.context), opened=opened), leaves)
         axes = [-1 if axis is None else axis for axis in split_axes(result)]
         traced[:] = jax.tree.structure(result), axes
         by_axis: list[list[Any]] = [[] for _ in out_specs]
@@ -72,12 +78,12 @@ def run_mapped(
     try:
         by_axis = mapped(leaves)
     except NotImplementedError as error:
-        if "Closing over inputs" not in str(error):
+        if not group.mesh.abstract_mesh.explicit_axes:
             raise
-        raise ValueError(
-            "The loss or the optimizer closes over an array that was made on a mesh with Explicit "
-            "axes, which JAX cannot use on each device. Make it with NumPy, or pass it to the step "
-            "as a keyword argument."
+        raise _NotOnExplicitAxes(
+            f"{error}\nThe usual cause is a loss or an optimizer that closes over an array that "
+            "was made on a mesh with Explicit axes, which JAX cannot use on each device. Make it "
+            "with NumPy, or pass it to the step as a keyword argument."
         ) from error
     treedef, axes = traced
     queues = [collections.deque(leaves) for leaves in by_axis]
@@ -87,15 +93,18 @@ def run_mapped(
 def _retyped(group: Group, x: Any, spec: P, manual: frozenset[str]) -> Any:
     """`x` split as `spec` over the Explicit axes in `manual`, and as before over the others."""
     explicit = set(group.mesh.abstract_mesh.explicit_axes)
-    held = tuple(jax.typeof(x).sharding.spec)
-    wanted = (*spec, *[None] * (len(held) - len(spec)))
+    current = jax.typeof(x).sharding.spec
+    held = current.partitions
+    wanted = (*spec.partitions, *[None] * (len(held) - len(spec.partitions)))
     entries = [
         (*(a for a in _names(new) if a in explicit), *(a for a in _names(old) if a not in manual))
         for new, old in zip(wanted, held, strict=True)
     ]
-    if entries == [_names(old) for old in held]:
+    same_sum = current.unreduced == spec.unreduced and not current.reduced & manual
+    if same_sum and entries == [_names(old) for old in held]:
         return x
-    return jax.reshard(x, NamedSharding(group.mesh, P(*(entry or None for entry in entries))))
+    spec = P(*(entry or None for entry in entries), unreduced=spec.unreduced)
+    return jax.reshard(x, NamedSharding(group.mesh, spec))
 
 
 def _names(entry: Any) -> tuple[str, ...]:
@@ -111,7 +120,7 @@ def unsplit(x: Any) -> Any:
 
 def placed_like(group: Group, new: jax.Array, old: jax.Array) -> jax.Array:
     """`new` with the sharding that `old` has over a model's own mesh axes."""
-    if is_typed_as_split(old):
+    if is_typed_as_split(old) or jax.typeof(old).sharding.spec.reduced:
         return jax.reshard(new, jax.typeof(old).sharding)
     if group.model_axes & set(group.mesh.abstract_mesh.auto_axes) and new.ndim:
         # Auto shardings are hidden while tracing. The compiler carries one across this select.
@@ -169,6 +178,7 @@ def constrain(group: Group, x: jax.Array, spec: P) -> jax.Array:
     return x
 
 
+@jax.transfer_guard("allow")  # The caller asked for this transfer.
 def _from_host(x: Any, sharding: NamedSharding, split: Split) -> jax.Array:
     if isinstance(x, jax.Array) and is_key(x.dtype):
         words = np.asarray(jax.random.key_data(x))

@@ -1,7 +1,7 @@
 """Will it fit? Memory and traffic from shapes alone."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,9 +12,10 @@ from jax.typing import DTypeLike
 from jaxzero import _traffic
 from jaxzero._collectives import buckets_of
 from jaxzero._context import require
+from jaxzero._extras import as_examples
 from jaxzero._group import Group, locate
 from jaxzero._layout import lay_out
-from jaxzero._optimizer import TracedUpdate, trace_with_loss
+from jaxzero._optimizer import MISSING_ARGUMENT, TracedUpdate, trace_with_loss
 from jaxzero._params import Params, is_trainable, require_params
 from jaxzero._report import Bucket, Fallback, Memory, Plan, Traffic, size
 from jaxzero._split import Split
@@ -23,7 +24,13 @@ from jaxzero._state import Layout
 from jaxzero._zero import ZeroTransformation, engine_of
 
 
-def plan(tx: ZeroTransformation, params: Any, *, grad_dtype: DTypeLike = jnp.float32) -> Plan:
+def plan(
+    tx: ZeroTransformation,
+    params: Any,
+    *,
+    grad_dtype: DTypeLike = jnp.float32,
+    extra: Mapping[str, Any] | None = None,
+) -> Plan:
     """The memory, buckets and traffic of training `params` with `tx`. Nothing is allocated.
 
     Example:
@@ -38,18 +45,22 @@ def plan(tx: ZeroTransformation, params: Any, *, grad_dtype: DTypeLike = jnp.flo
         tx: From `jaxzero.zero`. Its mesh may be an `AbstractMesh` of any size.
         params: Arrays or `jax.ShapeDtypeStruct`s, whole or shares.
         grad_dtype: The dtype of the gradients held between microbatches. `train_step` uses float32.
+        extra: Examples of the keyword arguments that `update` will get, as for `tx.init`.
     """
     engine = engine_of(tx)
     require_params(params)
     require(jnp.issubdtype(grad_dtype, jnp.floating), "grad_dtype", grad_dtype, "a floating dtype")
     group = locate(engine.context)
     flat = abstract_shares(group, Params.of(params))
-    layout, init = lay_out(engine.optimizer, group, flat)
+    examples = as_examples(dict(extra or {}))
+    # With the masters' dtypes it does not warn of what is an error here.
+    layout, init = lay_out(engine.optimizer, group, flat, examples, [x.dtype for x in flat.leaves])
     try:
-        update = trace_with_loss(engine.optimizer, flat, layout, init.shapes)
-    except (TypeError, ValueError) as error:
+        update = trace_with_loss(engine.optimizer, flat, layout, init.shapes, examples)
+    except MISSING_ARGUMENT as error:
         raise ValueError(
-            f"The optimizer's update cannot be traced from gradients and a loss alone: {error}"
+            f"The optimizer's update cannot be traced: {error!r}. If it needs keyword arguments, "
+            "pass examples of them, as in plan(tx, params, extra={'lr': 0.1})."
         ) from error
 
     arrays = [(slot.split, slot.dtype) for slot in layout.slots]

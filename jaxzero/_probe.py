@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxzero import _partitioner
+from jaxzero._group import Group
 from jaxzero._params import Params, is_trainable
 from jaxzero._stage3 import Probe
 
-_AGREED = ("all_gather", "pmax", "pmin", "psum")  # Each gives every device the same result.
 
-
-def check_loss(loss_of: Callable[..., Any], params: Params, *own: Any) -> None:
+def check_loss(group: Group, loss_of: Callable[..., Any], params: Params, *own: Any) -> None:
     """Checks `loss_of(params, *own)`, where `own` is what differs between devices."""
 
     def probed(datas: list[Any], own: Any) -> Any:
@@ -21,7 +20,7 @@ def check_loss(loss_of: Callable[..., Any], params: Params, *own: Any) -> None:
     block = _partitioner.record(probed, [x.data for x in params.leaves], own)
     names = dict(zip(block.arguments, params.names, strict=False))
     _require_gathered(block, names)
-    _require_same_everywhere(block, names)
+    _require_same_everywhere(group, block, names)
 
 
 def _require_gathered(block: _partitioner.Block, names: dict[_partitioner.Value, str]) -> None:
@@ -43,15 +42,14 @@ def _require_gathered(block: _partitioner.Block, names: dict[_partitioner.Value,
 
 
 def _require_same_everywhere(
-    block: _partitioner.Block, names: dict[_partitioner.Value, str]
+    group: Group, block: _partitioner.Block, names: dict[_partitioner.Value, str]
 ) -> None:
     """Refuses a choice among shares that devices make apart, as a gather would mix them."""
-    ops = list(_partitioner.every_op(block))
     own = [x for x in block.arguments if x not in names]
-    own += [x for op in ops if op.name == "axis_index" for x in op.outputs]
-    differing = _partitioner.origins(block, own, lambda op: op.name not in _AGREED)
+    axes = [axis for axis in group.context.data_axes if group.mesh.shape[axis] > 1]
+    differing = _partitioner.varying(block, axes, own)
     shares = _partitioner.origins(block, names, _partitioner.is_move)
-    for op in ops:
+    for op in _partitioner.every_op(block):
         if op.name == "cond":
             choosers, chosen = op.inputs[:1], op.captures
         elif op.name in ("dynamic_slice", "gather"):

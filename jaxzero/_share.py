@@ -23,8 +23,25 @@ def share_node(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(node, children, static)
 
 
+class NotAnArray:
+    """Stands where an array is expected, and answers any use as one with `refuse`."""
+
+    def refuse(self) -> NoReturn:
+        raise NotImplementedError
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.refuse()
+
+    __array__ = __jax_array__ = __getitem__ = __neg__ = __abs__ = __float__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    astype = reshape = transpose = ravel = sum = mean = dot = take = _refuse
+    T = mT = at = property(_refuse)
+
+
 @share_node
-class Share:
+class Share(NotAnArray):
     """One device's share inside a mapped function, and all of them side by side outside.
 
     The split `axis` counts from the end, so a share stays valid when `lax.scan` slices its first
@@ -86,18 +103,11 @@ class Share:
                 "twice. Leave out lax.pcast at stage 3: tx.gather does what is needed."
             )
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(self) -> NoReturn:
         raise TypeError(
             "This parameter is a stage-3 share, which cannot be computed with. Get it whole with "
             "tx.gather(params), or wrap the function that uses it in tx.layer."
         )
-
-    __array__ = __jax_array__ = __getitem__ = __neg__ = __abs__ = __float__ = _refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = _refuse
-    astype = reshape = transpose = ravel = sum = mean = dot = take = _refuse
-    T = mT = at = property(_refuse)
 
 
 def is_share(x: object) -> bool:

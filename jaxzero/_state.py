@@ -2,17 +2,20 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.tree_util import keystr
 
 from jaxzero._compat import varying_axes
 from jaxzero._context import Axes, DistContext
 from jaxzero._group import Group, locate, spec_of
 from jaxzero._params import Params
-from jaxzero._share import is_share
+from jaxzero._share import NotAnArray, is_share
 from jaxzero._split import Split, Splitter
 from jaxzero._stacks import Folded, Stacks
 
@@ -37,7 +40,6 @@ class Layout:
     inner: tuple[Split, ...]
     stacks: Stacks  # Of the parameters, and of their masters.
     inner_stacks: Stacks
-    stacked_fields: tuple[str, ...] = ()  # The inner state's fields that lost leaves to stacks.
 
     def __hash__(self) -> int:
         return hash((self.n, len(self.slots)))  # JAX asks for it at every call of a step.
@@ -72,8 +74,19 @@ def is_stacked(x: object) -> bool:
     return isinstance(x, Stacked)
 
 
-class ZeroState(NamedTuple):
-    """Private. No field is named like one of optax's, which `optax.tree_utils.tree_get` needs.
+class _Fields(NamedTuple):
+    zero_hidden: dict[str, None]
+    zero_masters: tuple[Any, ...]
+    zero_inner: Any
+    zero_stacks: tuple[Any, ...]
+    zero_scaler: tuple[Any, ...]
+    zero_layout: dict[Layout, None]
+
+
+class ZeroState(_Fields):
+    """Reads like the wrapped optimizer's state, as in `state.hyperparams` or `state[0].count`.
+
+    Its own fields are private. None is named like one of optax's, which `optax.tree.get` needs.
 
     Attributes:
         zero_masters: For each parameter, a share of its float32 master, or `None`.
@@ -81,15 +94,49 @@ class ZeroState(NamedTuple):
         zero_stacks: Shares of stacks, whose members are left out of the two fields above.
         zero_scaler: The loss scale and its counters, if there are any.
         zero_layout: Has the layout as its key. JAX treats a key as static, and unlike a registered
-            class it passes through the serializers of Flax and Orbax. The value repeats the names
-            of stacked fields, so that `tree_get` and `tree_set` fail on them and skip no leaf.
+            class it passes through the serializers of Flax and Orbax.
+        zero_hidden: Repeats the name of each field of the inner state that is padded or stacked.
+            So `optax.tree.get` and `map_params` fail on those, and their error shows the remedy.
     """
 
-    zero_masters: tuple[Any, ...]
-    zero_inner: Any
-    zero_stacks: tuple[Any, ...]
-    zero_scaler: tuple[Any, ...]
-    zero_layout: dict[Layout, Any]
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        getattr(self.zero_inner, name)  # A name that is not there costs no more than this.
+        return getattr(self._as_in_optax(), name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._as_in_optax()[index]
+
+    @property
+    def count(self) -> Any:
+        """The wrapped state's field, which `tuple.count` would hide."""
+        return self.zero_inner.count
+
+    def _replace(self, **fields: Any) -> "ZeroState":
+        inner = {name: fields.pop(name) for name in list(fields) if name not in self._fields}
+        if inner:
+            fields["zero_inner"] = self.zero_inner._replace(**inner)
+        return super()._replace(**fields)
+
+    def _as_in_optax(self) -> Any:
+        """The inner state, with a stand-in for each array that does not have its true shape."""
+        layout, (_, held) = self.layout, self.folded()
+        leaves = layout.inner_stacks.unfold(held, jnp.unstack)
+        found = iter(
+            leaves[i]
+            if getattr(leaves[i], "shape", ()) == split.shape or split.axis is None
+            else None
+            for i, split in enumerate(layout.inner)
+        )
+        return _with_leaves(self.zero_inner, found)
+
+    @classmethod
+    def pattern(cls, inner: Any) -> "ZeroState":
+        """What `optax.tree.map_params` matches against a state to find the parameters in it."""
+        return cls({}, 0, inner, (), 0, 0)  # type: ignore[arg-type]
 
     @property
     def layout(self) -> Layout:
@@ -105,11 +152,12 @@ class ZeroState(NamedTuple):
         of_masters, of_inner = layout.stack_positions()
         stacks = (*map(masters.pop, of_masters), *map(inner.pop, of_inner))
         return cls(
+            _hidden_fields(layout, treedef),
             tuple(masters.get(i) for i in range(len(layout.slots))),
             treedef.unflatten(inner.get(i, Stacked()) for i in range(len(layout.inner))),
             stacks,
             scaler,
-            {layout: dict.fromkeys(layout.stacked_fields) or None},
+            {layout: None},
         )
 
     def folded(self) -> tuple[Folded, Folded]:
@@ -136,6 +184,66 @@ class ZeroState(NamedTuple):
         return [split.axis for split in self.splits()]
 
 
+def _hidden_fields(layout: Layout, treedef: Any) -> dict[str, Any]:
+    """The names of the fields and named tuples that hold a padded or stacked leaf."""
+    stacked = {i for members in layout.inner_stacks.members for i in members}
+    hidden = {i for i, split in enumerate(layout.inner) if split.is_padded or i in stacked}
+    names: dict[str, Any] = {}
+
+    def visit(node: Any, is_state: bool) -> None:
+        fields = node._asdict() if hasattr(node, "_fields") else {}
+        if is_state and isinstance(node, dict):  # Deeper dicts have the parameters' names.
+            fields = {key: x for key, x in node.items() if isinstance(key, str)}
+        holding = [name for name, x in fields.items() if hidden & set(jax.tree.leaves(x))]
+        if holding and isinstance(node, tuple):
+            holding.append(type(node).__name__)
+        names.update(dict.fromkeys(holding))
+        if not jax.tree_util.all_leaves([node]):
+            for child in jax.tree.leaves(node, is_leaf=lambda x: x is not node):
+                visit(child, is_state and type(node) is tuple)
+
+    if hidden:
+        names["(padded or stacked: use tx.unshard)"] = None
+        visit(treedef.unflatten(range(treedef.num_leaves)), True)
+    return names
+
+
+def _with_leaves(node: Any, leaves: Iterator[Any]) -> Any:
+    """`node` with new leaves. A part that does not change stays the same object, to be edited."""
+    if is_stacked(node) or jax.tree_util.all_leaves([node]):
+        leaf = next(leaves)
+        return _Unreadable() if leaf is None else leaf
+    children, treedef = jax.tree.flatten(node, is_leaf=lambda x: x is not node)
+    new = [_with_leaves(child, leaves) for child in children]
+    return node if all(map(operator.is_, new, children)) else jax.tree.unflatten(treedef, new)
+
+
+_USE_UNSHARD = (
+    "This part of the state is padded, stacked or one device's share. Read it from "
+    "tx.unshard(params, state).inner_state, and change it with tx.shard."
+)
+
+
+class _Unreadable(NotAnArray):
+    def refuse(self) -> NoReturn:
+        raise ValueError(_USE_UNSHARD)
+
+    shape = dtype = property(refuse)
+
+    def __repr__(self) -> str:
+        return f"<{_USE_UNSHARD}>"
+
+
+def _placeholder_type() -> type:
+    seen: list[Any] = []
+    optax.tree.map_params(seen.append, None, None)
+    return type(seen[0])
+
+
+# What `optax.tree.map_params` gives to `init` in place of the parameters.
+ParamsPlaceholder = _placeholder_type()
+
+
 def is_state(x: object) -> bool:
     return isinstance(x, ZeroState)
 
@@ -158,6 +266,12 @@ def check_state(group: Group, state: ZeroState, params: Params) -> None:
             f"{group.context.axis_name!r} has {group.n}. Move it with unshard on the old optimizer "
             "and shard on the new one, or through jaxzero.checkpoint."
         )
+    if group.mapped and _places(group, layout.axes) != _places(group, group.axes):
+        raise ValueError(
+            f"This state is split over the axes {layout.axes}, but this optimizer's are "
+            f"{group.axes}, so devices would get each other's shares. Name the same axes in the "
+            "same order, or move it with unshard on the old optimizer and shard on the new one."
+        )
     _check_params(layout, params)
     leaves, splits = jax.tree.leaves_with_path(state), state.splits()
     if len(leaves) != len(splits):
@@ -177,13 +291,22 @@ def check_state(group: Group, state: ZeroState, params: Params) -> None:
         raise ValueError(f"state{keystr(path)} {cause}. {_remedy(group)}")
 
 
+def _places(group: Group, axes: Axes) -> Axes:
+    """What decides which device holds which share. Axes of another mesh were renamed."""
+    known = set(axes) <= set(group.mesh.axis_names)
+    return tuple(axis for axis in (axes if known else group.axes) if group.mesh.shape[axis] > 1)
+
+
 def _remedy(group: Group) -> str:
+    edited = " To set an array, edit tx.unshard(params, state).inner_state and call tx.shard."
     if group.mapped:
         return (
             "Under shard_map, give tx.partition_specs(state) as the state's in_specs and "
-            "out_specs. Under pmap, make the state with jax.pmap(tx.init, axis_name)."
+            "out_specs. Under pmap, make the state with jax.pmap(tx.init, axis_name)." + edited
         )
-    return "Pass the state as init returned it; one made under pmap is for steps under pmap."
+    return (
+        "Pass the state as init returned it; one made under pmap is for steps under pmap." + edited
+    )
 
 
 def _check_params(layout: Layout, params: Params) -> None:

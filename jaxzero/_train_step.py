@@ -18,12 +18,13 @@ from jaxzero._collectives import at_least_float32
 from jaxzero._context import is_count, require
 from jaxzero._engine import Engine
 from jaxzero._extras import as_given, as_tree_of_arrays
-from jaxzero._gradients import global_norm
+from jaxzero._gradients import fp8_refusal, global_norm, is_statistic
 from jaxzero._group import Group, locate, spec_of
 from jaxzero._loss_scale import LossScaleState, scale_of
 from jaxzero._optimizer import seen_state, trace_with_loss
 from jaxzero._params import Params, require_params
 from jaxzero._placement import constrain, is_concrete, onto_mesh, run_mapped, split_axes, unsplit
+from jaxzero._share import is_share
 from jaxzero._state import ZeroState
 from jaxzero._zero import ZeroTransformation, engine_of
 
@@ -204,6 +205,12 @@ def _step(
 ) -> tuple[Any, ZeroState, Metrics]:
     caller, flat = locate(engine.context), Params.of(params)
     _update.check_step(caller, state, flat)
+    for name, leaf in zip(flat.names, flat.leaves, strict=True):
+        if is_share(leaf) and caller.context.stage < 3:
+            raise ValueError(
+                f"{name} is a stage-3 share, but this optimizer has stage={caller.context.stage}. "
+                "Pass stage=3 to jaxzero.zero, or make the parameters whole with tx.gather."
+            )
     axes, rest = caller.context.data_axes, (flat.leaves, state, key, inputs)
     leaves, treedef = jax.tree.flatten((batch, *rest))
     specs = [P(axes)] * len(jax.tree.leaves(batch))
@@ -244,6 +251,8 @@ def _device_step(
     layout = state.layout
     traced = trace_with_loss(engine.optimizer, params, layout, seen_state(state))
     wanted = [i for i, is_wanted in enumerate(traced.wanted) if is_wanted]
+    if statistics := [params.names[i] for i in wanted if is_statistic(params.names[i])]:
+        raise ValueError(fp8_refusal(statistics[0]))
     scale = scale_of(state.zero_scaler)
     grads, loss, aux = accumulate(group, objective, params, layout, wanted, scale, batch, key)
     params = params.holding(jax.tree.map(unsplit, params.leaves))

@@ -11,6 +11,7 @@ import optax
 
 from jaxzero import _gradients, _loss_scale
 from jaxzero._collectives import gather, is_narrow
+from jaxzero._compat import reduced_axes, vary
 from jaxzero._context import DistContext
 from jaxzero._extras import agreed
 from jaxzero._gradients import Grads
@@ -46,6 +47,8 @@ def step(
 ) -> tuple[Any, ZeroState]:
     """The new parameters, or the updates that lead to them, and the new state."""
     caller, flat = locate(context), Params.of(params)
+    if caller.mapped:  # Like those that were cast to varying, these are the same everywhere.
+        flat = flat.holding(jax.tree.map(lambda x: vary(x, reduced_axes(x)), flat.leaves))
     check_step(caller, state, flat)
     layout = state.layout
     given = [g if jax.tree.leaves(g) else None for g in flat.match(grads, "grads")]
@@ -56,9 +59,7 @@ def step(
                 "Pass its real part."
             )
     if not caller.mapped:
-        # Asking for no more than a share lets the compiler reduce no more than that.
-        pairs = zip(given, (slot.split for slot in layout.slots), strict=True)
-        given = [g if g is None or is_share(g) or s.is_padded else Share.of(g, s) for g, s in pairs]
+        given = _gradients.as_shares(caller, given, [slot.split for slot in layout.slots])
 
     def on_device(
         group: Group, given: list[Any], state: ZeroState, leaves: list[Any], extra: dict[str, Any]
@@ -66,10 +67,11 @@ def step(
         local = flat.holding(leaves)
         traced = TracedUpdate(optimizer, local, layout, seen_state(state), extra)
         grads = {i: g for i, g in enumerate(given) if traced.wanted[i]}
-        _gradients.check_types(group, local, grads)
+        if caller.mapped:
+            grads = _gradients.checked(group, local, grads)
         grads = layout.stacks.fold(grads, stack)
         if caller.mapped:
-            grads = _gradients.combined(group, grads, layout.splits)
+            grads = _gradients.combined(group, local, grads, layout.splits)
             arguments = agreed(group, extra, traced.extra_read)
         else:
             grads = _gradients.taken(group, grads, layout.splits)
@@ -117,7 +119,11 @@ def apply(
     """Runs the optimizer on this device's shares of the combined gradients."""
     context, layout, scaler = group.context, state.layout, state.zero_scaler
     if context.loss_scale is not None:
-        grads = {i: g / _loss_scale.scale_of(scaler) for i, g in grads.items()}
+        scale = _loss_scale.scale_of(scaler)
+        grads = {
+            i: g if _gradients.is_statistic(params.names[i]) else g / scale.astype(g.dtype)
+            for i, g in grads.items()
+        }
     grads = {i: g.astype(layout.slots[i].seen_as) for i, g in grads.items()}
     old = weights(group, params, state)
     masters, old_inner = state.folded()
@@ -175,5 +181,10 @@ def _update(moved: Any, old: Any) -> Any:
         return jax.tree.map(jnp.zeros_like, old)
     if not is_narrow(old.dtype):
         return moved
+    return jax.tree.map(_difference, moved, old)
+
+
+def _difference(new: jax.Array, old: jax.Array) -> jax.Array:
     # A 16-bit difference would land beside the new value, and not on it.
-    return jax.tree.map(lambda a, b: a.astype(jnp.float32) - b.astype(jnp.float32), moved, old)
+    new, old = new.astype(jnp.float32), old.astype(jnp.float32)
+    return jnp.where(new == old, 0, new - old)  # An infinite weight, as in a mask, stays so.

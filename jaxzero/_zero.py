@@ -102,7 +102,8 @@ class ZeroTransformation(optax.GradientTransformationExtraArgs):
         found = [x for x in jax.tree.leaves(state, is_leaf=_state.is_state) if _state.is_state(x)]
         scaler = _state.require_state(found[0] if len(found) == 1 else state).zero_scaler
         _loss_scale.check_scaler(self.context, scaler)
-        return at_least_float32(jnp.asarray(loss)) * _loss_scale.scale_of(scaler)
+        loss = at_least_float32(jnp.asarray(loss))
+        return loss * jnp.asarray(_loss_scale.scale_of(scaler), jnp.result_type(loss, 1.0))
 
 
 def engine_of(tx: Any) -> Engine:

@@ -100,3 +100,32 @@ def test_equinox_with_a_module_as_its_mask(dtype):
             tx.update(grads, state, eqx.apply_updates(model, updates))
     with pytest.raises(ValueError, match=r"eqx\.filter"):
         tx.init(model)
+
+
+def test_the_statistics_of_fp8_layers_are_not_averaged():
+    layer, x = (
+        flax.linen.Dense(4, dot_general_cls=flax.linen.Fp8DirectDotGeneralOp),
+        np.ones((4, 4)),
+    )
+    x[2] = 9
+    params, kept = layer.init(jax.random.key(0), x), "_overwrite_with_gradient"
+    overwrite = optax.stateless(lambda grads, params: optax.tree.sub(grads, params))
+    optimizer = optax.partition(
+        {k: overwrite if k == kept else optax.sgd(1) for k in params}, {k: k for k in params}
+    )
+    tx = jaxzero.zero(optimizer, "data", mesh=mesh_of(), loss_scale=1 / 2)
+
+    def loss(params, x):
+        return layer.apply(params, x).mean()
+
+    def step(params, x):
+        return tx.step(jax.grad(loss)(params, x), tx.init(params), params)[0]
+
+    with pytest.raises(ValueError, match=r"Flax fp8 layer.*plain jit"):
+        jaxzero.train_step(loss, tx)(params, tx.init(params), x)
+    mapped = jax.shard_map(
+        step, mesh=mesh_of(), in_specs=(P(), P("data")), out_specs=P(), check_vma=False
+    )
+    for by_hand in (step, mapped):
+        new = jax.jit(by_hand)(params, jax.device_put(x, jax.NamedSharding(mesh_of(), P("data"))))
+        assert optax.tree.get(new, "input_amax_history").max() == 9

@@ -1,5 +1,8 @@
 """Natural things to write that would go wrong quietly, were they not handled or refused."""
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,3 +88,41 @@ def test_edited_padding_and_a_rollback_cost_no_checkpoint(tmp_path):
         checkpoint.save(tmp_path, step, tx, params, tx.init(params), keep=2)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["2", "3", "9"]
     assert tx.gather(checkpoint.restore(tmp_path, tx, params).params).tolist() == [2] * 5
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_stage_3_parameters_in_a_step_of_another_stage(stage):
+    tx, params = sharded(optax.sgd(1), stage=stage), sharded(stage=3).shard_params(np.zeros(8))
+    step = jaxzero.train_step(lambda w, x: tx.gather(w) @ jnp.arange(8.0), tx)
+    with pytest.raises(ValueError, match=f"stage={stage}. Pass stage=3"):
+        step(params, tx.init(params), BATCH)
+
+
+@dataclasses.dataclass
+class Settings:
+    scale: float
+    more: dict = dataclasses.field(default_factory=lambda: {"offsets": np.zeros(2)})
+
+    def apply(self, x):
+        return x * self.scale + float(self.more["offsets"].sum())
+
+
+@pytest.mark.parametrize("passed", ["object", "method", "partial"])
+def test_an_input_that_changes_in_place_is_seen_and_else_compiles_once(passed):
+    tx, params, settings, traces = sharded(optax.sgd(0)), np.ones(1), Settings(2), []
+
+    def loss(w, x, given):
+        traces.append(None)
+        return getattr(given, "apply", given)(w.sum())
+
+    def call(settings=settings):
+        forms = settings, settings.apply, functools.partial(Settings.apply, settings)
+        given = forms[["object", "method", "partial"].index(passed)]
+        return float(step(params, tx.init(params), BATCH, given=given)[2].loss)
+
+    step = jaxzero.train_step(loss, tx)
+    assert ([call(), call(), call(Settings(2))], len(traces)) == ([2, 2, 2], 1)
+    settings.scale = 3
+    assert call() == 3
+    settings.more["offsets"][1] = 4
+    assert (call(), call(), len(traces)) == (7, 7, 3)

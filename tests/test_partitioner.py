@@ -1,6 +1,9 @@
 """Random programs give the same on shares as on whole arrays, with NaN in the padding."""
 
+import inspect
+import itertools
 import random
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +11,12 @@ import numpy as np
 import pytest
 from harness import mesh_of
 from jax import lax
+from jax.extend.core import Primitive
 
 from jaxzero import DistContext, _partitioner
 from jaxzero._group import locate, spec_of
+from jaxzero._partitioner.graph import ELEMENTWISE
+from jaxzero._partitioner.rules import RULES
 from jaxzero._split import Split, Splitter
 
 
@@ -65,6 +71,40 @@ def reshape(rng, x, y):
     return x.reshape(rng.choice(shapes))
 
 
+def batched_loop(rng, x, y):
+    def halve(row):
+        return lax.while_loop(lambda c: jnp.abs(c).max() > 0.4, lambda c: c / 2, row)
+
+    return jax.vmap(halve, axis_of(rng, x))(x)
+
+
+def widened(x, axis):
+    return [(int(i == axis), 2 * (i == axis), 0) for i in range(x.ndim)]
+
+
+# Each works along one axis, and so on shards of any other.
+ALONG_AN_AXIS = [
+    *[jnp.sort, jnp.flip, jnp.argmax, jnp.argmin, jnp.sum, jnp.max, jnp.min, jnp.prod],
+    *[lax.cumsum, lax.cumprod, lax.cummax, lax.cummin, lax.cumlogsumexp],
+    lambda x, axis: jnp.any(x > 0.5, axis),
+    lambda x, axis: jnp.all(x > -0.5, axis),
+    lambda x, axis: lax.reduce_xor(x > 0, (axis,)),
+    lambda x, axis: lax.bitcast_convert_type(jnp.sign(x), jnp.int32) >> 23,
+    lambda x, axis: lax.top_k(x, 1, axis=axis)[0],
+    lambda x, axis: jnp.stack([x, -x], axis)[..., -1],
+    lambda x, axis: jnp.unstack(x, axis=axis)[-1],
+    lambda x, axis: jnp.split(jnp.concatenate([x, -x], axis), [1], axis)[1],
+    lambda x, axis: jnp.tile(x, [1 + (i == axis) for i in range(x.ndim)]),
+    lambda x, axis: lax.pad(x, 3.0, widened(x, axis)),
+    lambda x, axis: lax.index_in_dim(x, 0, axis, keepdims=False),
+    lambda x, axis: lax.dynamic_update_index_in_dim(x, x.sum(axis), jnp.array(1), axis),
+    lambda x, axis: lax.dynamic_index_in_dim(x, jnp.array(1), axis),
+    lambda x, axis: jnp.tensordot(x, jnp.arange(x.shape[axis]) / 4, (axis, 0)),
+    lambda x, axis: jnp.moveaxis(x, axis, 0)[..., None].reshape(1, *jnp.moveaxis(x, axis, 0).shape),
+    lambda x, axis: jnp.polyval(jnp.array([1.0, -2, 3]), x),
+    lambda x, axis: lax.optimization_barrier((x, x.sum(axis)))[0],
+]
+
 OPERATIONS = [
     lambda rng, x, y: rng.choice([jnp.add, jnp.multiply, jnp.maximum])(x, alike(x, y)),
     lambda rng, x, y: rng.choice([jnp.sin, jax.nn.relu, jax.nn.softmax, jax.checkpoint(jnp.cos)])(
@@ -81,12 +121,12 @@ OPERATIONS = [
     lambda rng, x, y: jnp.take(x, jnp.array([-1, 0]), axis_of(rng, x)),
     lambda rng, x, y: x.at[0].add(y.mean()),
     lambda rng, x, y: jnp.concatenate([x, jnp.ones_like(x)], axis_of(rng, x)),
-    lambda rng, x, y: rng.choice([jnp.cumsum, jnp.sort, jnp.flip])(x, axis_of(rng, x)),
+    *[lambda rng, x, y: rng.choice(ALONG_AN_AXIS)(x, axis_of(rng, x)).astype(x.dtype)] * 3,
     lambda rng, x, y: x * jnp.vdot(x, jnp.sin(x)) / x.size + jnp.linalg.norm(y.ravel()) / y.size,
     lambda rng, x, y: x + jax.random.normal(jax.random.key(0), x.shape),
     lambda rng, x, y: lax.cond(y.sum() > 0, lambda: x - x.mean(0), lambda: jnp.ones_like(x)),
     lambda rng, x, y: lax.cond(y.sum() > 0, lambda: jnp.flip(x), lambda: x * alike(x, y)),
-    *[reduction, reduction, product, product, loop, scan, reshape, reshape],
+    *[reduction, reduction, product, product, loop, batched_loop, scan, reshape, reshape],
 ]
 
 
@@ -101,15 +141,21 @@ def random_program(seed):
     return program
 
 
-def partitioned(fn, arrays, axes, n, check):
-    mesh, splitter = mesh_of(n), Splitter(n)
+def scheduled(fn, arrays, axes, n):
     block, shapes = _partitioner.trace(fn, *arrays)
+    splitter = Splitter(n)
     outputs = [splitter(x.shape, x.dtype) for x in shapes]
     held = dict(zip(block.arguments, axes, strict=True))
-    plan = _partitioner.schedule(block, held, splitter, [split.axis for split in outputs])
+    return _partitioner.schedule(block, held, splitter, [x.axis for x in outputs]), outputs
+
+
+def partitioned(fn, arrays, axes, n, check):
+    mesh, (plan, outputs) = mesh_of(n), scheduled(fn, arrays, axes, n)
 
     def padded(x, axis):
-        out = np.full(Split(x.shape, axis, n).padded_shape, np.nan, x.dtype)
+        out = np.full(
+            Split(x.shape, axis, n).padded_shape, np.nan if x.dtype.kind in "fc" else 1, x.dtype
+        )
         out[tuple(map(slice, x.shape))] = x
         return out
 
@@ -145,3 +191,81 @@ def test_a_real_nan_reaches_every_reduction(position):
     x[2 * position] = np.nan
     results = partitioned(lambda x: [x.max(), x.min(), x.sum()], [x], [0], n=4, check=True)
     assert np.isnan(results).all()
+
+
+def assert_runs_on_shards(fn, arrays, axes, check=True):
+    """Checks the results, and returns the primitives that were given shards."""
+    results = partitioned(fn, arrays, axes, n=2, check=check)
+    for actual, expected in zip(results, jax.jit(fn)(*arrays), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
+    tasks = [task for wave in scheduled(fn, arrays, axes, 2)[0].waves for task in wave.tasks]
+    return {task.op.name for task in tasks if any(axis is not None for _, axis in task.takes)}
+
+
+def test_every_rule_for_shapes_fires_and_is_right():
+    def program(x):
+        return [fn(x, axis) for fn in ALONG_AN_AXIS for axis in (0, 2)]
+
+    x = np.random.default_rng(0).normal(size=(3, 5, 3)).astype(np.float32)
+    assert set(RULES) - ELEMENTWISE - assert_runs_on_shards(program, [x], [1]) == set()
+
+
+RNG = np.random.default_rng(0)
+OPERANDS = {
+    "float": [RNG.uniform(0.1, 0.9, (3, 5)).astype(np.float32) for _ in range(3)],
+    "int": [RNG.integers(1, 9, (3, 5), np.int32) for _ in range(3)],
+    "complex": [RNG.normal(size=(3, 10)).astype(np.float32).view(np.complex64) for _ in range(3)],
+}
+# Those that have no function of their own in `lax`, or one that takes more than arrays.
+WRITTEN_OUT = {
+    "add_any": lambda x: jax.vjp(lambda x: (x, x), x)[1]((x, jnp.sin(x)))[0],
+    "convert_element_type": lambda x: (8 * x).astype(jnp.int32),
+    "integer_pow": lambda x: x**3,
+    "polynomial": lambda x: jnp.polyval(jnp.arange(3.0), x),
+    "reduce_precision": lambda x: lax.reduce_precision(x, 5, 3),
+    "select_n": lambda x: jnp.where(x > 0.5, x, -x),
+    "stop_gradient": lax.stop_gradient,
+    "eq_to": lambda x: lax.eq_to_p.bind(x, x * x),
+    "le_to": lambda x: lax.le_to_p.bind(x, x * x),
+    "lt_to": lambda x: lax.lt_to_p.bind(x, x * x),
+}
+
+
+def elementwise_calls():
+    """By primitive, a function of `lax` that is one equation from arrays to one of their shape."""
+    found = {}
+    for _, fn in inspect.getmembers(lax, inspect.isfunction):
+        for (kind, arrays), count in itertools.product(OPERANDS.items(), (1, 2, 3)):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    jaxpr = jax.make_jaxpr(fn)(*arrays[:count])
+            except Exception:  # Most are not functions of that many arrays of that kind.
+                continue
+            if len(jaxpr.eqns) == 1 and [getattr(x, "shape", ()) for x in jaxpr.out_avals] == [
+                (3, 5)
+            ]:
+                (eqn,) = jaxpr.eqns
+                if len(eqn.invars) == count and "axis" not in eqn.params:
+                    found.setdefault(eqn.primitive.name, (fn, kind, count))
+    return found
+
+
+def test_every_elementwise_primitive_of_this_jax_has_a_rule_that_fires():
+    calls = elementwise_calls()
+    for name in ("copy", "jit", "sort", "stage", "custom_jvp_call"):  # Inlined, or along an axis.
+        calls.pop(name, None)
+    assert set(calls) - ELEMENTWISE == set()
+    broken = {"mulhi"} if jax.__version_info__ < (0, 11) else set()  # In any shard_map.
+    calls = {name: call for name, call in calls.items() if name not in broken}
+
+    def program(*arrays):
+        of_kind = dict(zip(OPERANDS, [arrays[:3], arrays[3:6], arrays[6:]], strict=True))
+        results = [fn(*of_kind[kind][:count]) for fn, kind, count in calls.values()]
+        return results + [fn(arrays[0]) for fn in WRITTEN_OUT.values()]
+
+    arrays = [x for three in OPERANDS.values() for x in three]
+    installed = {p.name for _, p in inspect.getmembers(lax) if isinstance(p, Primitive)}
+    # JAX 0.10 cannot lower igamma for values that are typed as varying.
+    fired = assert_runs_on_shards(program, arrays, [0] * 9, check=False)
+    assert (ELEMENTWISE & installed) - fired - broken == set()
+    assert ELEMENTWISE - fired == set() or jax.__version_info__ < (0, 12)

@@ -11,6 +11,8 @@ from harness import (
     assert_close,
     assert_like_optax,
     assert_same_bits,
+    collectives,
+    elements,
     mean_of,
     mesh_of,
     random_grads,
@@ -237,3 +239,60 @@ def test_random_trees(leaves, n, place, explicit, use, optimizer, options):
 def test_a_bucket_too_large_for_the_cache():
     params, optimizer = random_tree({"a": (1023, 1024), "b": (2001,)}, bf16), optax.sgd(1)
     assert_like_optax(Run(optimizer, params), optimizer, params, random_grads(params, 4, steps=1))
+
+
+@pytest.mark.parametrize("dtype", [bf16, np.float16, np.float32])
+@pytest.mark.parametrize("use", ["step", "update"])
+def test_an_infinite_weight_stays_infinite(use, dtype):
+    run = Run(optax.sgd(1), np.array([0, -np.inf, np.inf], dtype), use=use)
+    assert run.train([np.zeros((4, 3), dtype)] * 2).weights.tolist() == [0, -np.inf, np.inf]
+
+
+def test_a_state_made_for_another_order_of_axes():
+    mesh, params = mesh_of(a=2, b=2), np.arange(8, dtype=np.float32)
+    first = Run(MOMENTUM, params, "jit", mesh, axis_name=("a", "b"))
+    steps = random_grads(params, 4, steps=2)
+    first.train(steps[:1])
+    tx = jaxzero.zero(MOMENTUM, ("b", "a"), mesh=mesh)
+    new, _ = tx.step(mean_of(steps[1]), first.state, first.params)
+    assert_close(new, reference(MOMENTUM, params, steps)[0])
+    specs = tx.partition_specs(first.state)
+    mapped = jax.shard_map(
+        tx.step, mesh=mesh, in_specs=(P(), specs, P()), out_specs=(P(), specs), check_vma=False
+    )
+    with pytest.raises(ValueError, match=r"\('a', 'b'\).*\('b', 'a'\)"):
+        mapped(params, first.state, params)
+
+
+@pytest.mark.parametrize("use", ["step", "update"])
+@pytest.mark.parametrize("place", ["jit", "mean", "none"])
+def test_unreduced_gradients_go_by_one_reduce_scatter(place, use):
+    mesh, params = mesh_of(explicit=True), random_tree({"a": (8, 3), "b": (5,), "c": ()})
+    tx = jaxzero.zero(MOMENTUM, "data", mesh=mesh, reduction="none" if place == "none" else "mean")
+    x = np.arange(8, dtype=np.float32)
+
+    def loss(params, x):
+        products = (jnp.einsum("n,...->n...", x, p) for p in params.values())
+        return sum(y.sum() for y in products) / len(x)
+
+    def step(params, state, x):
+        if place == "jit":
+            at = jax.reshard(params, P(reduced={"data"}))
+        else:
+            at = lax.pcast(params, "data", to="reduced")
+        grads = jax.grad(loss)(at, x / 4 if place == "none" else x)
+        assert "U:data" in str(jax.typeof(grads["a"]))
+        new, state = getattr(tx, use)(grads, state, at if use == "step" else params)
+        return new if use == "step" else optax.apply_updates(params, new), state
+
+    with jax.set_mesh(mesh):
+        state = tx.init(params)
+        specs = (P(), tx.partition_specs(state))
+        if place != "jit":
+            step = jax.shard_map(step, in_specs=(*specs, P("data")), out_specs=specs)
+        arguments = (jax.device_put(params, P()), state, jax.device_put(x, P("data")))
+        compiled = jax.jit(step).lower(*arguments).compile()
+        new = jax.device_get(compiled(*arguments)[0])
+    assert_close(new, tmap(lambda p: p - 0.1 * 3.5, params))
+    assert collectives(compiled.as_text(), "reduce-scatter") == [[("f32", 6 + 2)]]
+    assert elements(compiled.as_text(), "all-reduce") <= 2  # For the scalar and its gradient.

@@ -145,11 +145,14 @@ def test_one_inf_skips_the_step_everywhere(stage):
         optax.adam(0.1), np.ones(5, np.float16), mesh=mesh_of(), stage=stage, loss_scale=scale
     )
     train(good)
-    before, bad = jax.device_get(tmap(jnp.copy, (train.params, train.state[:2]))), good.copy()
+    before, bad = (
+        jax.device_get(tmap(jnp.copy, (train.params, tuple(train.state)[1:3]))),
+        good.copy(),
+    )
     bad[3, 0] = np.inf
     metrics = train(bad)
     assert (metrics.applied, metrics.loss_scale, metrics.consecutive_skips) == (False, 512, 1)
-    assert_same_bits((train.params, train.state[:2]), before)
+    assert_same_bits((train.params, tuple(train.state)[1:3]), before)
     metrics = train(good)
     assert (metrics.applied, metrics.loss_scale, metrics.consecutive_skips) == (True, 512, 0)
     assert_close(train.whole.masters, np.full(5, 0.8), 1e-4)
@@ -309,3 +312,16 @@ def test_keys_differ_by_device_and_microbatch_and_inputs_arrive_whole():
 def test_refusals(loss, options, batch, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Trainer(optax.sgd(1), ZERO, loss, options=options)(batch)
+
+
+@every_stage
+def test_float64_weights_keep_their_precision(stage):
+    x, weights = column(1, 2, 3, 5, dtype=float), np.array([0.1, 0.7, 1 / 3, 2.9])
+    with jax.enable_x64():
+        options = {"microbatches": 2, "weight_fn": lambda batch: batch[1].sum()}
+        train = Trainer(
+            optax.sgd(1), np.ones(1), lambda w, b: (w * b[0]).sum(), options=options, stage=stage
+        )
+        loss, mean = float(train((x, weights)).loss), np.average(x[:, 0], weights=weights)
+        assert abs(loss - mean) < 1e-14
+        assert abs(train.whole.masters.item() - (1 - mean)) < 1e-14

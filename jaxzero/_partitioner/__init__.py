@@ -5,7 +5,7 @@ split and when devices talk, and `evaluate` carries that out. An operation with 
 operands gathered and runs whole, which is always right and only slower.
 """
 
-from jaxzero._partitioner.analysis import every_op, is_move, is_zero, origins
+from jaxzero._partitioner.analysis import every_op, is_move, is_zero, origins, varying
 from jaxzero._partitioner.evaluate import evaluate
 from jaxzero._partitioner.graph import Block, Value
 from jaxzero._partitioner.schedule import Schedule, schedule
@@ -24,5 +24,6 @@ __all__ = [
     "record",
     "schedule",
     "trace",
+    "varying",
     "vectorize",
 ]

@@ -3,17 +3,21 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxzero._partitioner.graph import Block, Op, Value
+from jaxzero._split import is_key
 
 _KEEP_VALUES = {"broadcast_in_dim", "convert_element_type", "neg", "reshape", "transpose"}
 _MOVES = _KEEP_VALUES - {"neg"} | {"concatenate", "rev", "split", "squeeze", "stack", "unstack"}
 _MOVES |= {"dynamic_slice", "gather", "slice", "stop_gradient"}
+# Collectives that give each device its own result, and those that give all the same one.
+_DIVERGING = {"all_to_all", "axis_index", "ppermute", "reduce_scatter"}
+_CONVERGING = {"all_gather", "all_gather_invariant", "pmax", "pmin", "psum", "psum_invariant"}
 
 
 def prune(block: Block) -> Block:
@@ -73,6 +77,20 @@ def origins(
     return found
 
 
+def varying(block: Block, axes: Sequence[str], sources: Iterable[Value] = ()) -> dict[Value, Value]:
+    """The values that may differ along mesh `axes`: by a collective, or because `sources` do."""
+
+    def names(op: Op) -> set[object]:
+        named = op.params.get("axis_name", op.params.get("axes"))
+        return set(named) if isinstance(named, tuple) else {named}
+
+    own = (op for op in every_op(block) if op.name in _DIVERGING and names(op) & set(axes))
+    start = [*sources, *(x for op in own for x in op.outputs)]
+    if not start:
+        return {}
+    return origins(block, start, lambda op: not (op.name in _CONVERGING and names(op) >= set(axes)))
+
+
 def _flows(op: Op) -> Iterator[tuple[Value, Value]]:
     if op.name == "cond" or not op.blocks:
         yield from itertools.product(op.inputs, op.outputs)
@@ -89,7 +107,7 @@ def is_zero(value: Value, depth: int = 32) -> bool:
     """Whether `value` is zero whatever the arguments are, inf and NaN included."""
     op = value.source
     if op is None or depth == 0:
-        return is_known(value) and not np.any(np.asarray(value.constant))
+        return is_known(value) and not np.any(host_copy(value))
 
     def zero(x: Value) -> bool:
         return is_zero(x, depth - 1)
@@ -107,7 +125,14 @@ def is_zero(value: Value, depth: int = 32) -> bool:
 
 
 def is_known(value: Value) -> bool:
-    return value.constant is not None and not isinstance(value.constant, jax.core.Tracer)
+    """Whether `value` is a constant whose numbers can be read while tracing."""
+    x = value.constant
+    hidden = isinstance(x, jax.core.Tracer | jax.Ref) or is_key(value.dtype)
+    return x is not None and not hidden and getattr(x, "is_fully_addressable", True)
+
+
+def host_copy(value: Value) -> np.ndarray:
+    return np.asarray(jax.device_get(value.constant), value.dtype)
 
 
 def _is_finite(value: Value) -> bool:
@@ -115,7 +140,7 @@ def _is_finite(value: Value) -> bool:
     if not jnp.issubdtype(value.dtype, jnp.inexact):
         return True
     if op is None:
-        return is_known(value) and bool(np.all(np.isfinite(np.asarray(value.constant))))
+        return is_known(value) and bool(np.all(np.isfinite(host_copy(value))))
     if op.name not in _KEEP_VALUES:
         return False
     (operand,) = op.inputs

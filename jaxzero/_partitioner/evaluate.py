@@ -7,12 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxzero._collectives import all_reduce, at_least_float32, gather
 from jaxzero._compat import vary, varying_axes
+from jaxzero._context import Axes
 from jaxzero._group import Group
-from jaxzero._partitioner.graph import Value
+from jaxzero._partitioner.graph import Op, Value
 from jaxzero._partitioner.rules import Axis, Local
 from jaxzero._partitioner.schedule import Schedule, Task
 from jaxzero._share import fill_padding, take_share
@@ -44,17 +46,18 @@ class _Frame:
             partial: dict[str, list[Value]] = collections.defaultdict(list)
             for task in wave.tasks:
                 operands = [self.read(value, axis) for value, axis in task.takes]
-                if task.local is None:
-                    results = self.control_flow(task, operands)
-                else:
-                    results = self.primitive(task, task.local, operands)
-                    if task.local.combine:
-                        partial[task.local.combine] += task.op.outputs
+                with task.op.origin.restored():
+                    if task.local is None:
+                        results = self.control_flow(task, operands)
+                    else:
+                        results = self.primitive(task, task.local, operands)
+                if task.local and task.local.combine:
+                    partial[task.local.combine] += task.op.outputs
                 keys = zip(task.op.outputs, task.gives, strict=True)
                 self.arrays.update(zip(keys, results, strict=True))
             for combine, values in partial.items():
                 parts = [self.arrays[value, None] for value in values]
-                self.hold_whole(values, _combine(self.group, combine, parts))
+                self.hold_whole(values, _combine(self.group, combine, parts, self.group.axes))
             splits = [self.split(value, plan.axes[value]) for value in wave.gathers]
             shares = [self.arrays[value, plan.axes[value]] for value in wave.gathers]
             self.hold_whole(wave.gathers, gather(self.group, shares, splits))
@@ -73,7 +76,8 @@ class _Frame:
             return value.constant
         split, op = self.split(value, axis), value.source
         scalar = op.inputs[0] if op and op.name == "broadcast_in_dim" else None
-        if scalar and not scalar.shape and (fill := self.read(scalar, None)) is not None:
+        fill = self.read(scalar, None) if scalar and not scalar.shape else _sole_number(value)
+        if fill is not None:
             share = self.group.own(lax.broadcast(fill, split.share_shape))  # Never full-size.
         else:
             share = take_share(self.group, jnp.asarray(self.read(value, None)), split)
@@ -88,6 +92,8 @@ class _Frame:
             ]
         if task.op.name == "pvary":
             return [vary(x, task.op.params["axes"]) for x in operands]
+        if task.op.calls_host:
+            return self.once(task.op, operands)
         if self.checked and len(operands) > 1:
             axes = _varying(operands)
             operands = [vary(x, axes) for x in operands]
@@ -95,6 +101,18 @@ class _Frame:
         return (
             results if local.gives is None or not self.checked else [*map(self.group.own, results)]
         )
+
+    def once(self, op: Op, operands: list[Any]) -> list[Any]:
+        """Runs a callback on the first device only, and sends its results to the others."""
+        axes = self.group.uniform_axes
+
+        def call() -> list[Any]:
+            return [vary(x, axes) for x in op.bind(*operands)]
+
+        def skip() -> list[Any]:
+            return [vary(jnp.zeros(x.shape, x.dtype), axes) for x in op.outputs]
+
+        return _combine(self.group, "sum", lax.cond(lax.axis_index(axes) == 0, call, skip), axes)
 
     def control_flow(self, task: Task, operands: list[Any]) -> list[Any]:
         op, count = task.op, len(task.op.inputs)
@@ -124,16 +142,22 @@ class _Frame:
             results = call(task.bodies[0], carry + slices)
             return results[:carries], results[carries:]
 
-        options = {name: op.params[name] for name in ("length", "reverse")}
+        options = {name: op.params[name] for name in ("length", "reverse", "unroll")}
         carry, stacked = lax.scan(turn, start, operands[carries:count], **options)
         return carry + stacked
+
+
+def _sole_number(value: Value) -> Any:
+    """The number of which `value` is a broadcast NumPy view, if it is one."""
+    x = value.constant
+    return x.flat[0] if isinstance(x, np.ndarray) and x.size and not any(x.strides) else None
 
 
 def _varying(arrays: Iterable[Any]) -> frozenset[str]:
     return frozenset().union(*map(varying_axes, arrays))
 
 
-def _combine(group: Group, combine: str, parts: list[jax.Array]) -> list[jax.Array]:
+def _combine(group: Group, combine: str, parts: list[jax.Array], axes: Axes) -> list[jax.Array]:
     """Finishes reductions of which each device has done its part."""
     reducers: dict[str, Callable[..., Any]] = {
         "sum": lax.psum,
@@ -141,7 +165,7 @@ def _combine(group: Group, combine: str, parts: list[jax.Array]) -> list[jax.Arr
         "min": functools.partial(_extreme, lax.pmin, -1),
     }
     wide = [x.astype(jnp.int32) if x.dtype == jnp.bool_ else at_least_float32(x) for x in parts]
-    totals = all_reduce(group, wide, group.axes, reducers[combine])
+    totals = all_reduce(group, wide, axes, reducers[combine])
     return [total.astype(x.dtype) for total, x in zip(totals, parts, strict=True)]
 
 

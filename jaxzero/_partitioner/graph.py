@@ -4,39 +4,69 @@ It differs from a jaxpr in two ways. Calls are inlined, so reductions from many 
 together. And the body of a branch or loop refers directly to the values around it.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
+import jax
+from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
 from jaxzero._split import Shape
 
 ELEMENTWISE = frozenset(
     """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
-    clamp clz complex conj convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2
-    expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2 logistic
-    lt max min mul ne neg nextafter not or polygamma population_count pow real reduce_precision
-    regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type cos cosh cospi
+    digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
+    igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic
+    lt lt_to max min mul mulhi ne neg nextafter not one_minus_square optimization_barrier or
+    polygamma polynomial population_count pow real reduce_precision regularized_incomplete_beta rem
+    round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi
+    sqrt square stop_gradient sub tan tanh tanpi xor zeta
     """.split()  # noqa: SIM905
 )
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
-    """An array at its true shape: the result of `source`, a `constant`, or else an argument."""
+    """An array at its true shape: the result of `source`, a `constant`, or else an argument.
+
+    One that `varies` differs between devices, as `lax.axis_index` does, and so has no shards.
+    """
 
     shape: Shape
     dtype: Any
     source: "Op | None" = dataclasses.field(default=None, repr=False)
     constant: Any = None
+    varies: bool = False
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Origin:
+    """Where an operation was traced: its JAX settings, its `named_scope`s and its source line."""
+
+    settings: Any
+    scope: source_info_util.NameStack
+    traceback: Any
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Traces as if at that place, but on the current mesh."""
+        mesh, scope = jax.sharding.get_abstract_mesh(), source_info_util.current_name_stack()
+        with (
+            source_info_util.user_context(self.traceback, name_stack=scope + self.scope),
+            self.settings.manager,
+            jax.sharding.use_abstract_mesh(mesh),
+        ):
+            yield
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -47,8 +77,10 @@ class Op:
     params: dict[str, Any]
     inputs: list[Value]
     outputs: list[Value]
+    origin: Origin
     blocks: list["Block"] = dataclasses.field(default_factory=list)
     effectful: bool = False
+    calls_host: bool = False
 
     def __post_init__(self) -> None:
         for output in self.outputs:

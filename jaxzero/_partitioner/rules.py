@@ -96,11 +96,16 @@ def _transpose(op: Op, axes: list[Axis], splitter: Splitter) -> Local:
     return Local(axes, op.params["permutation"].index(axes[0]), op.bind)
 
 
+def _axes_in(op: Op, param: str) -> tuple[int, ...]:
+    axes = op.params[param]
+    return axes if isinstance(axes, tuple) else (axes,)
+
+
 def _dropping(param: str) -> Rule:
     """For an operation that removes the axes in `param`, when the split axis is not among them."""
 
     def rule(op: Op, axes: list[Any], splitter: Splitter) -> Local | None:
-        removed = op.params[param]
+        removed = _axes_in(op, param)
         return None if axes[0] in removed else Local(axes, _without(axes[0], removed), op.bind)
 
     return rule
@@ -110,13 +115,25 @@ def _along(param: str) -> Rule:
     """For an operation that mixes elements along the axes in `param` and no others."""
 
     def rule(op: Op, axes: list[Axis], splitter: Splitter) -> Local | None:
-        mixed = op.params[param]
         axis = next(axis for axis in axes if axis is not None)
-        if axis in (mixed if isinstance(mixed, tuple) else (mixed,)):
+        if axis in _axes_in(op, param):
             return None
         return Local([axis] * len(axes), axis, op.bind)
 
     return rule
+
+
+def _stack(op: Op, axes: list[Axis], splitter: Splitter) -> Local:
+    axis = next(axis for axis in axes if axis is not None)
+    return Local([axis] * len(axes), axis + (axis >= op.params["axis"]), op.bind)
+
+
+def _tile(op: Op, axes: list[Any], splitter: Splitter) -> Local | None:
+    return Local(axes, axes[0], op.bind) if op.params["reps"][axes[0]] == 1 else None
+
+
+def _pad(op: Op, axes: list[Any], splitter: Splitter) -> Local | None:
+    return None if any(op.params["padding_config"][axes[0]]) else Local(axes, axes[0], op.bind)
 
 
 def _slice(op: Op, axes: list[Any], splitter: Splitter) -> Local | None:
@@ -134,6 +151,14 @@ def _dynamic_slice(op: Op, axes: list[Any], splitter: Splitter) -> Local | None:
     # The start on the split axis is clamped to 0, in a share as in the whole array.
     sizes = _share_shape(out, axis, splitter)
     return Local(axes, axis, functools.partial(op.bind, slice_sizes=sizes))
+
+
+def _dynamic_update_slice(op: Op, axes: list[Axis], splitter: Splitter) -> Local | None:
+    x, update, *starts = op.inputs
+    axis = next(axis for axis in axes if axis is not None)
+    if update.shape[axis] != x.shape[axis]:
+        return None
+    return Local([axis, axis, *[None] * len(starts)], axis, op.bind)
 
 
 def _identity_of(combine: str, dtype: Any) -> Any:
@@ -184,12 +209,14 @@ def _dot_general(op: Op, axes: list[Axis], splitter: Splitter) -> Local | None:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"], _along("axis")),
-    **dict.fromkeys(["argmax", "argmin", "reduce_prod"], _dropping("axes")),
+    **dict.fromkeys(["argmax", "argmin", "reduce_prod", "reduce_xor"], _dropping("axes")),
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
     "concatenate": _along("dimension"),
     "dot_general": _dot_general,
     "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _dynamic_update_slice,
+    "pad": _pad,
     "reduce_and": _reduction("min", booleans_only=True),
     "reduce_max": _reduction("max"),
     "reduce_min": _reduction("min"),
@@ -199,6 +226,11 @@ RULES: dict[str, Rule] = {
     "rev": _along("dimensions"),
     "slice": _slice,
     "sort": _along("dimension"),
+    "split": _along("axis"),
     "squeeze": _dropping("dimensions"),
+    "stack": _stack,
+    "tile": _tile,
+    "top_k": _along("axis"),
     "transpose": _transpose,
+    "unstack": _dropping("axis"),
 }

@@ -80,9 +80,13 @@ def schedule(
     return Schedule(block, axes, gives, [waves[i] for i in sorted(waves)])
 
 
+def _varies(op: Op) -> bool:
+    return any(value.varies for value in op.inputs + op.outputs)
+
+
 def _primitive(op: Op, axes: Mapping[Value, Axis], splitter: Splitter) -> Task:
     held, local = [axes[value] for value in op.inputs], None
-    if op.name in RULES and any(axis is not None for axis in held):
+    if op.name in RULES and any(axis is not None for axis in held) and not _varies(op):
         local = RULES[op.name](op, held, splitter)
     if local is None:
         local = Local([None] * len(held), None, op.bind)
@@ -91,7 +95,8 @@ def _primitive(op: Op, axes: Mapping[Value, Axis], splitter: Splitter) -> Task:
 
 
 def _control_flow(op: Op, axes: Mapping[Value, Axis], splitter: Splitter) -> Task:
-    held = {value: axes[value] for value in op.inputs + op.captures}
+    whole = _varies(op)
+    held = {value: None if whole else axes[value] for value in op.inputs + op.captures}
     if op.name == "cond":
         return _branches(op, held, splitter)
     task = _loop(op, held, splitter)

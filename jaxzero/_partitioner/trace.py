@@ -1,15 +1,19 @@
 """From a Python function to a graph."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from jaxzero._compat import open_jaxpr, scan_operands
-from jaxzero._partitioner.analysis import prune
-from jaxzero._partitioner.graph import ELEMENTWISE, Block, Op, Value
+from jaxzero._partitioner.analysis import host_copy, is_known, prune
+from jaxzero._partitioner.graph import ELEMENTWISE, Block, Op, Origin, Value
 
 # Calls, by the parameter that holds their body.
 _CALLS = {
@@ -19,16 +23,50 @@ _CALLS = {
     "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
 }
 # These say where a value should live, which is for the partitioner to decide.
 _IDENTITIES = {"copy", "name", "reshard", "sharding_constraint"}
 _REDUCTIONS = {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
+_CALLBACKS = {"debug_callback", "debug_print", "io_callback"}
+_NO_SCOPE = source_info_util.new_name_stack()
+_NEEDS_A_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> tuple[Block, Any]:
     """The graph of `fn` on the leaves of `args`, and the shapes of what it returns."""
-    jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    try:
+        jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    except _NEEDS_A_VALUE:
+        return _trace_with_constants(fn, *args)
     return prune(_block(jaxpr, [])), shapes
+
+
+def _trace_with_constants(fn: Callable[..., Any], *args: Any) -> tuple[Block, Any]:
+    """For code that was written to run eagerly, such as `int(jnp.prod(shape))` in an `init`.
+
+    What does not depend on `args` is computed now, on one device. That costs memory, so it is
+    not done for every function.
+    """
+
+    def eager(*args: Any) -> Any:
+        no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+        with no_mesh, jax.ensure_compile_time_eval():
+            return fn(*args)
+
+    jaxpr, shapes = jax.make_jaxpr(eager, return_shape=True)(*args)
+    block = prune(_block(jaxpr, []))
+    for value in block.captures:
+        if is_known(value) and value.size:
+            # A view of one number, such as a moment's zeros, is not copied into the program.
+            x = host_copy(value)
+            fill = x[(0,) * x.ndim]
+            value.constant = np.broadcast_to(fill, x.shape) if np.all(x == fill) else x
+    return block, shapes
 
 
 def record(fn: Callable[..., Any], *args: Any) -> Block:
@@ -49,7 +87,12 @@ def _block(closed: Any, captured: Sequence[Value]) -> Block:
     return Block(arguments, ops, results)
 
 
-def inline(closed: Any, operands: Sequence[Value], ops: list[Op]) -> list[Value]:
+def inline(
+    closed: Any,
+    operands: Sequence[Value],
+    ops: list[Op],
+    scope: source_info_util.NameStack = _NO_SCOPE,
+) -> list[Value]:
     """Adds a jaxpr's operations to `ops`, and returns its results."""
     jaxpr, constants = open_jaxpr(closed)
     values = dict(zip(jaxpr.invars, operands, strict=True))
@@ -60,17 +103,52 @@ def inline(closed: Any, operands: Sequence[Value], ops: list[Op]) -> list[Value]
 
     for eqn in jaxpr.eqns:
         name, inputs = eqn.primitive.name, [read(var) for var in eqn.invars]
+        source = eqn.source_info
+        origin = Origin(eqn.ctx, scope + source.name_stack, source.traceback)
         if _CALLS.get(name) in eqn.params:
-            outputs = inline(eqn.params[_CALLS[name]], inputs, ops)
+            outputs = inline(eqn.params[_CALLS[name]], inputs, ops, origin.scope)
         elif name in _IDENTITIES:
             outputs = inputs
+        elif name == "while" and open_jaxpr(eqn.params["cond_jaxpr"])[0].outvars[0].aval.ndim:
+            loop = jax.make_jaxpr(functools.partial(_batched_while, **eqn.params))
+            outputs = inline(loop(*(var.aval for var in eqn.invars)), inputs, ops, origin.scope)
+        elif name == "optimization_barrier":  # One for each operand, as they are split apart.
+            outputs = [_value(var) for var in eqn.outvars]
+            pairs = zip(inputs, outputs, strict=True)
+            ops += [Op(eqn.primitive, eqn.params, [x], [y], origin) for x, y in pairs]
         else:
-            outputs = _append(_op(eqn, inputs), ops)
+            outputs = _append(_op(eqn, inputs, origin), ops)
         values.update(zip(eqn.outvars, outputs, strict=True))
     return [read(var) for var in jaxpr.outvars]
 
 
-def _op(eqn: JaxprEqn, inputs: list[Value]) -> Op:
+def _batched_while(
+    *operands: Any, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int
+) -> list[Any]:
+    """What `vmap` leaves of a `while_loop`, whose predicate is an array, as an ordinary loop.
+
+    It runs until every row is done, and a row that is done keeps its value.
+    """
+    constants = cond_nconsts + body_nconsts
+    test = functools.partial(jaxpr_as_fun(cond_jaxpr), *operands[:cond_nconsts])
+    body = functools.partial(jaxpr_as_fun(body_jaxpr), *operands[cond_nconsts:constants])
+
+    def turn(carry: list[Any]) -> list[Any]:
+        (running,) = test(*carry)
+        return [
+            lax.select(lax.broadcast_in_dim(running, new.shape, range(running.ndim)), new, old)
+            for new, old in zip(body(*carry), carry, strict=True)
+        ]
+
+    return lax.while_loop(lambda carry: test(*carry)[0].any(), turn, list(operands[constants:]))
+
+
+def _calls_host(eqn: JaxprEqn) -> bool:
+    inner = (x for jaxpr in jaxprs_in_params(eqn.params) for x in jaxpr.eqns)
+    return bool(eqn.effects) and (eqn.primitive.name in _CALLBACKS or any(map(_calls_host, inner)))
+
+
+def _op(eqn: JaxprEqn, inputs: list[Value], origin: Origin) -> Op:
     name, params, blocks = eqn.primitive.name, dict(eqn.params), []
     if name == "cond" and params.get("branches_platforms") is None:
         blocks = [_block(branch, inputs[1:]) for branch in params["branches"]]
@@ -86,7 +164,8 @@ def _op(eqn: JaxprEqn, inputs: list[Value]) -> Op:
         constants, params["carries"] = scan_operands(eqn)
         blocks, inputs = [_block(params["jaxpr"], inputs[:constants])], inputs[constants:]
     outputs = [_value(var) for var in eqn.outvars]
-    return Op(eqn.primitive, params, inputs, outputs, blocks, bool(eqn.effects))
+    effects = bool(eqn.effects), _calls_host(eqn)
+    return Op(eqn.primitive, params, inputs, outputs, origin, blocks, *effects)
 
 
 def _append(op: Op, ops: list[Op]) -> list[Value]:
@@ -100,14 +179,14 @@ def _append(op: Op, ops: list[Op]) -> list[Value]:
         every_axis = tuple(range(len(shape)))
         if op.name in ELEMENTWISE and op.params.get("sharding") is None:
             inner = Value(shape, op.outputs[0].dtype)
-            ops.append(Op(op.primitive, op.params, originals, [inner]))
+            ops.append(dataclasses.replace(op, inputs=originals, outputs=[inner]))
             flat = {"new_sizes": op.outputs[0].shape, "dimensions": None, "sharding": None}
-            op = Op(lax.reshape_p, flat, [inner], op.outputs)
+            op = Op(lax.reshape_p, flat, [inner], op.outputs, op.origin)
         elif op.name in _REDUCTIONS and op.params["axes"] == (0,):
-            op = Op(op.primitive, {**op.params, "axes": every_axis}, originals, op.outputs)
+            op = dataclasses.replace(op, params=op.params | {"axes": every_axis}, inputs=originals)
         elif op.name == "dot_general" and op.params["dimension_numbers"][0] == ((0,), (0,)):
             numbers = {"dimension_numbers": ((every_axis, every_axis), ((), ()))}
-            op = Op(op.primitive, op.params | numbers, originals, op.outputs)
+            op = dataclasses.replace(op, params=op.params | numbers, inputs=originals)
     ops.append(op)
     return op.outputs
 

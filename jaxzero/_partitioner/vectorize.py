@@ -13,10 +13,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxzero._partitioner.analysis import is_known, prune
+from jaxzero._partitioner.analysis import host_copy, is_known, prune
 from jaxzero._partitioner.graph import Block, Op, Value
 from jaxzero._partitioner.rules import RULES
 from jaxzero._partitioner.trace import inline
@@ -72,7 +71,7 @@ def vectorize(block: Block, takes: Positions, gives: Positions) -> tuple[Block, 
         elif (number := names[op.outputs[0]].number) not in stacks:
             operands = [stacks[names[x].number] if is_stacked(x) else x for x in op.inputs]
             axes = [0 if is_stacked(x) else None for x in op.inputs]
-            stacks[number] = call(jax.vmap(op.bind, axes), operands)
+            stacks[number] = call(op.origin.restored()(jax.vmap(op.bind, axes)), operands)
 
     results = dict(enumerate(block.results))
     for members in gives:
@@ -98,16 +97,17 @@ def _names(block: Block, takes: Positions) -> dict[Value, _Name]:
 
     def name_of(value: Value) -> _Name:
         if value not in names and is_known(value) and not value.shape:
-            return _Name((value.dtype, np.asarray(value.constant, value.dtype).tobytes()))
+            return _Name((value.dtype, host_copy(value).tobytes()))
         return names.get(value) or _Name(value)
 
     numbers: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
     for level in _levels(block):
         bundles = collections.defaultdict(list)
         for op in level:
-            if op.name in RULES and len(op.outputs) == 1:  # Those with a rule are pure.
+            # Those with a rule are pure.
+            if op.name in RULES and len(op.outputs) == 1 and not op.outputs[0].varies:
                 inputs = [name_of(value) for value in op.inputs]
-                kind = (op.primitive, *op.params.items())
+                kind = (op.primitive, op.origin.settings, *op.params.items())
                 names[op.outputs[0]] = _Name(numbers[kind, *inputs])
                 lanes = {(name.lane, name.width) for name in inputs if name.width}
                 if len(lanes) == 1:

@@ -78,7 +78,8 @@ def restore(
     template = Params.of(params)
     flat = abstract_shares(group, template)
     masters = _matched(folder, manifest, "masters", params)
-    layout, traced = lay_out(engine.optimizer, group, flat)
+    dtypes = [jnp.dtype(manifest.arrays["masters"][name].dtype) for _, name in masters]
+    layout, traced = lay_out(engine.optimizer, group, flat, master_dtypes=dtypes)
     inner = _matched(folder, manifest, "inner_state", traced.shapes)
     splits = zip(
         masters + inner, [*(slot.split for slot in layout.slots), *layout.inner], strict=True
