@@ -4,9 +4,13 @@ import jax
 from hypothesis import HealthCheck, Phase, settings
 
 # The tests spend their time compiling. This spares LLVM's passes, and leaves XLA's own as they are.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 8)
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS") or "cpu")
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 8)))
+# Tolerances are those of float32, which accelerators do not use for products unless told to.
+jax.config.update("jax_default_matmul_precision", "highest")
+# Each test process would otherwise take most of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 settings.register_profile(
     "seeded",

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -17,8 +18,20 @@ PLACES = ["pmap", "checked", "unchecked", "jit"]
 tmap = jax.tree.map
 
 
+def needs_devices(n):
+    if jax.device_count() < n:
+        pytest.skip(f"needs {n} devices, and there are {jax.device_count()}")
+
+
+def needs_cpu():
+    """For tests that read what the CPU compiler makes of a step."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("counts what XLA:CPU compiles")
+
+
 def mesh_of(n=4, explicit=False, **sizes):
     sizes = sizes or {"data": n}
+    needs_devices(math.prod(sizes.values()))
     devices = np.array(jax.devices()[: math.prod(sizes.values())]).reshape(*sizes.values())
     kind = AxisType.Explicit if explicit else AxisType.Auto
     return Mesh(devices, tuple(sizes), axis_types=(kind,) * len(sizes))
@@ -163,6 +176,7 @@ def assert_like_optax(run, optimizer, params, steps, extras=None, tolerance=2e-5
 
 def collectives(hlo, kind):
     """For each instruction of this kind in compiled HLO, the (dtype, size) of its results."""
+    needs_cpu()
     results = re.findall(rf"= (\(.*?\)|\S+) {kind}(?:-start)?\(", hlo)
     return [
         [

@@ -1,8 +1,11 @@
 """The manual's code runs, its links lead somewhere, and its map of the modules is true."""
 
+import dataclasses
+import inspect
 import re
 from pathlib import Path
 
+import optax
 import pytest
 
 import jaxzero
@@ -22,10 +25,49 @@ def test_a_page(page, tmp_path, monkeypatch):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_every_export_and_optimizer_is_listed():
-    api, table = ((ROOT / "docs" / name).read_text("utf-8") for name in ("api.md", "optimizers.md"))
-    assert [name for name in jaxzero.__all__ + jaxzero.checkpoint.__all__ if name not in api] == []
-    assert [name for name in discover() if f"| `{name}` |" not in table] == []
+def code_names(text):
+    """The whole identifiers that are set as code."""
+    return {word for span in re.findall(r"`+([^`]+)`+", text) for word in re.findall(r"\w+", span)}
+
+
+def documented_calls(text):
+    """For each `name(arguments)` that opens a heading or a row, the arguments' names."""
+    calls = re.findall(r"(?m)^(?:##|\|) `(?:\w+\.)*(\w+)\((.*?)\)`", text)
+    return {name: re.findall(r"(?:^|, )\**(\w+)", listed) for name, listed in calls}
+
+
+def test_the_api_page_has_every_name_argument_and_field():
+    api = (ROOT / "docs" / "api.md").read_text("utf-8")
+    exports = {
+        name: getattr(module, name)
+        for module in (jaxzero, jaxzero.checkpoint)
+        for name in module.__all__
+    }
+    tx = jaxzero.zero(optax.sgd(1), "data")
+    methods = {name: getattr(tx, name) for name in vars(type(tx)) if not name.startswith("_")}
+    fields = {
+        field.name
+        for result in exports.values()
+        if dataclasses.is_dataclass(result)
+        for field in dataclasses.fields(result)
+    }
+    assert {*exports, *methods, *fields} - code_names(api) == set()
+
+    calls = documented_calls(api)
+    calls["zero"][2:] = re.findall(r"(?m)^\| `(\w+)` \|", api.partition("| Method")[0])[1:]
+    functions = exports | methods | {"init": tx.init, "update": tx.update}
+    signatures = {
+        name: [*inspect.signature(function).parameters]
+        for name, function in functions.items()
+        if inspect.isroutine(function)
+    }
+    signatures["update"][0] = "grads"  # optax calls them updates.
+    assert calls == signatures
+
+
+def test_every_optimizer_is_listed():
+    table = (ROOT / "docs" / "optimizers.md").read_text("utf-8")
+    assert set(discover()) - set(re.findall(r"(?m)^\| `([\w.]+)` \|", table)) == set()
 
 
 def test_imports_flow_one_way():

@@ -29,6 +29,14 @@ bf16 = jnp.bfloat16
 CATALOGUE = discover()
 PADDED = {"matrix": (7, 10), "tensor": (3, 5, 6), "vector": (9,)}
 MAY_GATHER = ("muon", "galore", "lbfgs", "flatten")
+# The padded elements of the small statistics that an optimizer gathers. Any other gathers nothing.
+SMALL_GATHERS = {
+    **dict.fromkeys(["adafactor", "scale_by_factored_rms"], 12),  # One factor of a matrix.
+    **dict.fromkeys(
+        ["sm3", "scale_by_sm3"], 28
+    ),  # The accumulators of the axes that are not split.
+    "scale_by_distance_over_gradients": 12,  # One number for each leaf.
+}
 RECORDERS = (
     "measure_with_ema",
     "monitor",
@@ -49,9 +57,10 @@ def test_equals_plain_optax_and_stays_on_shares(name):
     before = types_of(run.state)
     if name not in RECORDERS:
         run.jitted = run.jitted.lower(*run.arguments(steps[0], extras[0])).compile()
+    if name not in RECORDERS and jax.default_backend() == "cpu":
         gathers = [x for gather in collectives(run.jitted.as_text(), "all-gather") for x in gather]
         others = sum(size for dtype, size in gathers if dtype != "u16")
-        assert others < 70 or any(word in name for word in MAY_GATHER)
+        assert others <= SMALL_GATHERS.get(name, 0) or any(word in name for word in MAY_GATHER)
     assert_like_optax(run, optimizer, params, steps, extras, tolerance=2e-4)
     assert types_of(run.state) == before or name in RECORDERS
 
