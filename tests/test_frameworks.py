@@ -43,7 +43,7 @@ def test_the_pmap_example_learns():
 
 
 def test_a_train_state_has_specs_and_serializes():
-    tx = sharded(optax.adam(1))
+    tx = jaxzero.zero(optax.adam(1), "data", mesh=mesh_of())
     state = TrainState.create(apply_fn=None, params={"w": jnp.ones((3, 8), jnp.bfloat16)}, tx=tx)
     specs = tx.partition_specs(state)
     assert (specs.step, specs.params["w"]) == (P(), P())

@@ -67,7 +67,7 @@ def test_an_unknown_axis_or_no_mesh():
     with pytest.raises(ValueError, match=r"no mesh.*mesh=.*set_mesh"):
         tx.init(PARAMS)
     with pytest.raises(ValueError, match=r"unknown axis 'data'.*'batch'"):
-        jax.pmap(tx.init, "batch")(np.ones((2, 3)))
+        jax.pmap(tx.init, "batch")(np.ones((1, 3)))
     tx = jaxzero.zero(optax.sgd(1), "data", mesh=AbstractMesh((4,), ("data",)))
     with pytest.raises(ValueError, match="no devices to run on"):
         tx.init(jnp.ones(3))
