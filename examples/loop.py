@@ -77,11 +77,12 @@ class Loop:
     def train(self, tx: Any, step: Step, params: Any) -> tuple[Any, Any, list[float]]:
         """Trains with jaxzero, from the newest checkpoint if there is one."""
         folder, losses, saving = self.args.checkpoint_dir, [], None
-        if folder and jaxzero.checkpoint.latest_step(folder) is not None:
-            try:
-                restored = jaxzero.checkpoint.restore(folder, tx, params)
-            except jaxzero.checkpoint.CheckpointError as error:
-                sys.exit(str(error))
+        try:
+            resumes = folder and jaxzero.checkpoint.latest_step(folder) is not None
+            restored = jaxzero.checkpoint.restore(folder, tx, params) if resumes else None
+        except ValueError as error:  # A URL, or a checkpoint that is damaged or of another model.
+            sys.exit(str(error))
+        if restored:
             params, state, losses = restored.params, restored.state, restored.extra["losses"]
             say(f"Resumed from step {restored.step}.")
         else:

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,7 +34,6 @@ from jaxzero.checkpoint import CheckpointError, latest_step, restore, save
 bf16 = jnp.bfloat16
 PARAMS = {"w": random_tree({"kernel": (5, 3), "bias": (10,)}, bf16), "gain": np.float32(2)}
 ADAM = optax.adam(optax.linear_schedule(0.01, 0.1, 10))
-VERSION_1 = Path(__file__).parent / "checkpoint_v1"
 
 
 def trained(optimizer=ADAM, params=PARAMS, **settings):
@@ -236,8 +236,8 @@ def test_nothing_there_or_too_new(run, folder, tmp_path):
         restore(tmp_path, run.tx, PARAMS)
     with pytest.raises(FileNotFoundError, match=r"no step 2.*\[3\]"):
         restore(folder, run.tx, PARAMS, step=2)
-    (folder / "3" / "jaxzero.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(CheckpointError, match=r"version 2.*Upgrade"):
+    (folder / "3" / "jaxzero.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(CheckpointError, match=r"version 3.*Upgrade"):
         restore(folder, run.tx, PARAMS)
 
 
@@ -256,13 +256,16 @@ def test_another_model_or_optimizer(folder, optimizer, params, message):
         restore(folder, jaxzero.zero(optimizer, "data", mesh=mesh_of()), params)
 
 
-def test_format_version_1_opens():
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_version_opens(version):
     """It holds one Adam step from ones, with a gradient of 2 that was scaled by 8."""
     params = {"w": jnp.zeros((3, 5), bf16), "b": jnp.zeros(())}
     tx = jaxzero.zero(
         optax.adam(2**-10, b1=0.5, b2=0.5), "data", mesh=mesh_of(2), loss_scale="dynamic"
     )
-    restored = restore(VERSION_1, tx, params)
+    folder = Path(__file__).parent / f"checkpoint_v{version}"
+    assert json.loads((folder / "1" / "jaxzero.json").read_bytes())["format_version"] == version
+    restored = restore(folder, tx, params)
     whole = tx.unshard(restored.params, restored.state)
     moments = whole.inner_state[0]
     assert (
@@ -278,6 +281,16 @@ def test_format_version_1_opens():
     key, order = restored.extra.pop("key"), restored.extra.pop("order")
     assert_same_bits([key, order], [jax.random.key(7), np.arange(3)])
     assert restored.extra == {"position": (2, "train"), "reader": b"\x00\xff"}
+
+
+def test_format_version_1_is_verified_with_its_own_checksum(tmp_path, capsys):
+    folder = shutil.copytree(Path(__file__).parent / "checkpoint_v1", tmp_path / "run")
+    document = json.loads((folder / "1" / "jaxzero.json").read_bytes())
+    document["content"]["arrays"]["masters"]["w"]["checksum"] += 1
+    document["crc32"] = zlib.crc32(json.dumps(document["content"]).encode())
+    (folder / "1" / "jaxzero.json").write_text(json.dumps(document))
+    assert main(["export", str(folder), str(tmp_path / "out")]) == 1
+    assert "masters leaf 'w' fails its checksum" in capsys.readouterr().err
 
 
 def test_export_by_a_one_device_process(tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -40,11 +41,12 @@ def running(processes, devices, *arguments):
             process.communicate()
 
 
-def train(processes, devices, folder, *arguments):
+def train(processes, devices, folder, *arguments, messages=()):
     with running(processes, devices, folder, *arguments) as workers:
         outputs = [process.communicate(timeout=150)[0] for process in workers]
         assert [process.returncode for process in workers] == [0] * processes
-    assert all("extra differs between processes" in output for output in outputs)
+    for message in ("extra differs between processes", *messages):
+        assert all(re.search(message, output) for output in outputs), outputs
     with np.load(f"{folder}.npz") as weights:
         return dict(weights)
 
@@ -89,6 +91,12 @@ def test_a_killed_worker_ends_the_others_and_a_restart_loses_nothing(tmp_path):
         assert all(process.wait(timeout=90) != 0 for process in workers)
     assert jaxzero.checkpoint.latest_step(tmp_path / "run") == 2
     assert_close(train(2, 1, tmp_path / "run", 4, 11), uninterrupted(4, 11))
+
+
+def test_every_process_learns_the_outcome_where_not_found_is_cached(tmp_path):
+    folder, causes = tmp_path / "run[a]", ["FileExistsError .*2 exists", "OSError .*the disk broke"]
+    assert_close(train(2, 2, folder, 2, 11, "storage", messages=causes), uninterrupted(2, 11))
+    assert sorted(path.name for path in folder.iterdir()) == ["2", "3"]
 
 
 @pytest.mark.parametrize("seed", range(KILLS))

@@ -1,8 +1,10 @@
 """One process of a real training run: `worker.py FOLDER STEPS SIZE [FAULT]`.
 
 It resumes from FOLDER if it can, saves every step, and leaves its last weights in FOLDER.npz.
+FAULT is `kill`, for process 1 to die after step 2, or `storage`, for trouble with the file system.
 """
 
+import errno
 import os
 import signal
 import sys
@@ -35,8 +37,42 @@ def loss(params, x):
     return sum(jnp.mean(jnp.sin(x + p.reshape(-1)), 0).sum() for p in params.values())
 
 
+def cache_not_found(folder):
+    """As an NFS client does, but for ever: a path in `folder` that was missing stays missing."""
+    missing, stat = set(), os.stat
+
+    def cached(path, **options):
+        if str(path) in missing:
+            raise FileNotFoundError(errno.ENOENT, "cached", path)
+        try:
+            return stat(path, **options)
+        except FileNotFoundError:
+            if str(path).startswith(folder + os.sep):
+                missing.add(str(path))
+            raise
+
+    os.stat = cached
+
+
+def print_failures(folder, step, *contents):
+    """Two saves that fail on process 0 alone: one before the write, and one after it."""
+
+    def broken_disk(descriptor):
+        raise OSError(errno.EIO, "the disk broke")
+
+    fsync, os.fsync = os.fsync, broken_disk
+    for number in (step, step + 1):
+        try:
+            jaxzero.checkpoint.save(folder, number, *contents, keep=1, background=True).wait()
+        except OSError as error:
+            print(type(error).__name__, error)
+    os.fsync = fsync
+
+
 def main(folder, steps, size, fault=None):
     launch.join()
+    if fault == "storage" and jax.process_index() == 1:
+        cache_not_found(folder)
     mesh = jax.make_mesh((jax.device_count(),), ("data",))
     tx, params = jaxzero.zero(OPTIMIZER, "data", mesh=mesh), initial(int(size))
     step, start = jaxzero.train_step(loss, tx), jaxzero.checkpoint.latest_step(folder)
@@ -54,12 +90,16 @@ def main(folder, steps, size, fault=None):
         saving = jaxzero.checkpoint.save(
             folder, done, tx, params, state, extra={"next": np.array(done)}, keep=1, background=True
         )
-        if fault and done == 2:
+        if fault == "kill" and done == 2:
             saving.wait()
             if jax.process_index() == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
     saving.wait()
 
+    if fault == "storage":
+        print_failures(folder, done, tx, params, state)
+        jaxzero.checkpoint.save(folder, done + 1, tx, params, state)
+        assert jaxzero.checkpoint.restore(folder, tx, params).step == done + 1
     if jax.process_count() > 1:
         try:
             jaxzero.checkpoint.save(folder, 99, tx, params, state, extra=jax.process_index())

@@ -8,7 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxzero.checkpoint import _folder, _manifest, _storage
+from jaxzero.checkpoint import _draft, _folder, _manifest, _storage
+from jaxzero.checkpoint._optional import optional
 
 
 def export(
@@ -18,7 +19,7 @@ def export(
 
     Floating-point weights are cast to `dtype`, if there is one. `out` appears whole or not at all.
     """
-    safetensors = _storage.optional("safetensors.numpy")
+    safetensors = optional("safetensors.numpy")
     folder = _folder.find(directory, step)
     manifest, tensors = _manifest.read(folder), {}
     entries = manifest.arrays["masters"]
@@ -45,8 +46,10 @@ def export(
             safetensors.save_file(
                 tensors, draft, metadata={"format": "pt", "step": str(manifest.step)}
             )
-        except _storage.optional("safetensors").SafetensorError as error:
+        except optional("safetensors").SafetensorError as error:
             raise OSError(f"Could not write {out}: {error}") from error
         draft.chmod(mode)
+        _draft.sync(draft)
         os.replace(draft, out)
+    _draft.sync(out.parent)
     return manifest.step, len(tensors)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import urllib.parse
 import zlib
 from pathlib import Path
@@ -12,7 +11,7 @@ import jax
 
 from jaxzero._share import is_share
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "jaxzero.json"
 
 
@@ -28,7 +27,7 @@ class Entry:
         path: Its keys in the user's tree.
         shape: Its true shape. For a random key, that of its raw words.
         dtype: The dtype in which it is stored.
-        checksum: The sum of its words modulo 2**32, which neither padding nor sharding changes.
+        checksum: See `_checksum`.
         stands_for: The dtype of a master's parameter, or a random key's implementation.
     """
 
@@ -41,47 +40,58 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """`arrays` goes by section and then by name, and `files` gives each file's size."""
+    """What a step holds.
+
+    Attributes:
+        step: Its number.
+        arrays: By section, and then by name.
+        extra: See `_extra`.
+        files: The size of each file.
+        metadata_crc32: Of each of Orbax's metadata files. Format 1 has none.
+        version: Of the format.
+    """
 
     step: int
     arrays: dict[str, dict[str, Entry]]
     extra: Any
-    files: dict[str, int]
+    files: dict[str, int] = dataclasses.field(default_factory=dict)
+    metadata_crc32: dict[str, int] = dataclasses.field(default_factory=dict)
+    version: int = FORMAT_VERSION
 
 
 def write(folder: Path, manifest: Manifest) -> None:
     content = dataclasses.asdict(manifest)
-    document = {"format_version": FORMAT_VERSION, "crc32": _crc(content), "content": content}
-    write_durably(folder / MANIFEST, json.dumps(document))
-
-
-def write_durably(path: Path, text: str) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
+    version = content.pop("version")
+    document = {"format_version": version, "crc32": _crc(content), "content": content}
+    (folder / MANIFEST).write_text(json.dumps(document), "utf-8")
 
 
 def read(folder: Path) -> Manifest:
     try:
         document = json.loads((folder / MANIFEST).read_bytes())
         version = document["format_version"]
-        if version <= FORMAT_VERSION and document["crc32"] != _crc(document["content"]):
-            raise ValueError("its checksum is wrong")
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        if version <= FORMAT_VERSION:
+            return _parse(document)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = "is missing" if isinstance(error, FileNotFoundError) else f"is unreadable ({error})"
         raise damaged(folder, f"{MANIFEST} {cause}") from error
-    if version > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{folder} has format version {version}, which is newer than this jaxzero reads "
-            f"({FORMAT_VERSION}). Upgrade jaxzero."
-        )
-    content = document["content"]
+    raise CheckpointError(
+        f"{folder} has format version {version}, which is newer than this jaxzero reads "
+        f"({FORMAT_VERSION}). Upgrade jaxzero."
+    )
+
+
+def _parse(document: Any) -> Manifest:
+    version, content = document["format_version"], document["content"]
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(f"there is no format version {version}")
+    if document["crc32"] != _crc(content):
+        raise ValueError("its checksum is wrong")
     arrays = {
         section: {name: Entry(**entry) for name, entry in entries.items()}
         for section, entries in content["arrays"].items()
     }
-    return Manifest(content["step"], arrays, content["extra"], content["files"])
+    return Manifest(**content | {"arrays": arrays}, version=version)
 
 
 def damaged(folder: Path, cause: str) -> CheckpointError:

@@ -24,7 +24,7 @@ from jaxzero._stacks import Folded, Stacks, stack_on_mesh
 from jaxzero._stage3 import abstract_shares
 from jaxzero._state import Layout, ZeroState
 from jaxzero._zero import ZeroTransformation, engine_of
-from jaxzero.checkpoint import _extra, _folder, _manifest, _storage
+from jaxzero.checkpoint import _draft, _extra, _folder, _manifest, _storage
 from jaxzero.checkpoint._manifest import CheckpointError, Entry, Manifest, leaves_by_path, name_of
 from jaxzero.checkpoint._storage import Key
 
@@ -48,7 +48,7 @@ def restore(
     extra: Any = None,
     pmap: bool = False,
 ) -> Restored:
-    """Reads a checkpoint onto the devices of `tx`, each process reading its own shares.
+    """Reads a checkpoint onto the devices of `tx`, each process reading its own shards.
 
     Args:
         directory: What `save` was given.
@@ -67,6 +67,7 @@ def restore(
     engine, folder = engine_of(tx), _folder.find(directory, step)
     require_params(params)
     manifest = _manifest.read(folder)
+    _draft.known_steps.pop(folder.parent, None)  # Resuming takes over whatever is there.
     group = locate(engine.context) if not pmap else None
     if group is None:
         group, params = _for_pmap(engine.context, params, manifest)

@@ -1,15 +1,16 @@
 """Writing a checkpoint."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import json
-import operator
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxzero._context import is_count, require
@@ -17,9 +18,14 @@ from jaxzero._share import is_share
 from jaxzero._split import is_key
 from jaxzero._unshard import as_shares
 from jaxzero._zero import ZeroTransformation, engine_of
-from jaxzero.checkpoint import _extra, _folder, _manifest, _storage
-from jaxzero.checkpoint._manifest import Entry, Manifest, leaves_by_path, name_of
+from jaxzero.checkpoint import _draft, _extra, _folder, _processes, _storage
+from jaxzero.checkpoint._checksum import checksums
+from jaxzero.checkpoint._manifest import FORMAT_VERSION, Entry, Manifest, leaves_by_path, name_of
+from jaxzero.checkpoint._optional import orbax
 from jaxzero.checkpoint._storage import Key
+
+_DRAFT = "draft"
+_UNHARMED = "Earlier checkpoints are unharmed. Fix that cause, and save again."
 
 
 class SaveHandle:
@@ -69,34 +75,53 @@ def save(
             `None` keeps them all.
         background: Return as soon as `params` and `state` may be donated. Call `wait` on the
             result before the program ends.
+
+    Raises:
+        FileExistsError: The step is there already.
+        BlockingIOError: Another run is saving to `directory`.
+        OSError: The write failed. With `background`, `wait` raises this.
     """
     context, root = engine_of(tx).context, _folder.resolve(directory)
-    if getattr(step, "shape", None) == () and np.issubdtype(step.dtype, np.integer):  # type: ignore[attr-defined]
-        step = operator.index(step)
+    _storage.require_usable(root)
+    orbax()  # If it is not installed, say so before a folder is made.
+    step, keep = _as_int(step), _as_int(keep)
     require(is_count(step, 0), "step", step, "a whole number, 0 or more")
     require(keep is None or is_count(keep, 1), "keep", keep, "a whole number, 1 or more, or None")
     arrays, manifest = _contents(context, step, params, state, extra)
+    padded = [
+        (section, name)
+        for (section, name), x in arrays.items()
+        if x.size and list(x.shape) != manifest.arrays[section][name].shape
+    ]
 
     for earlier in list(_unfinished):
         earlier.wait()
-    final = root / str(step)
-    if final.exists() and (not final.is_dir() or any(final.iterdir())):
-        raise FileExistsError(f"{final} exists already. Save another step, or remove that first.")
-    root.mkdir(parents=True, exist_ok=True)
-    if jax.process_index() == 0:
-        _folder.clear_scratch(root)
-    _storage.from_every_process([0])  # No one writes until the scratch folder is clear.
+    with contextlib.ExitStack() as stack:
+        scratch = root / _processes.from_leader(
+            lambda: stack.enter_context(_draft.scratch_for(root, step)).name
+        )
+        written = _storage.start_writing(scratch / _DRAFT, step, arrays)
+        lock = stack.pop_all()
 
-    true_shapes = {
-        (section, name): manifest.arrays[section][name].shape for section, name in arrays
-    }
-    padded = {key: shape for key, shape in true_shapes.items() if list(arrays[key].shape) != shape}
-    written = _storage.start_writing(_folder.draft_of(root, step), step, arrays)
-    handle = SaveHandle(lambda: _finish(root, manifest, padded, keep, written))
+    def finish() -> None:
+        with lock:
+            with _explained(f"Could not save {root / str(step)}", _UNHARMED):
+                written()
+            _processes.from_leader_in_background(
+                scratch, lambda: _commit(scratch, manifest, padded, keep)
+            )
+
+    handle = SaveHandle(finish)
     _unfinished.append(handle)
     if not background:
         handle.wait()
     return handle
+
+
+def _as_int(value: Any) -> Any:
+    """A NumPy or JAX integer as a Python one, whose arithmetic does not wrap around."""
+    is_scalar = isinstance(value, np.ndarray | np.generic | jax.Array) and value.shape == ()
+    return int(value) if is_scalar and jnp.issubdtype(value.dtype, jnp.integer) else value
 
 
 def _contents(
@@ -122,7 +147,7 @@ def _contents(
                 stands_for, x = str(jax.random.key_impl(x)), jax.random.key_data(x)
                 shape = x.shape
             if section == "extra" and getattr(x, "is_fully_addressable", True):
-                x = np.array(x)
+                x = _host_copy(x)
             key = (section, name_of(path))
             if key in arrays:
                 raise ValueError(
@@ -134,51 +159,44 @@ def _contents(
         step, encoded, [x for x in arrays.values() if isinstance(x, np.ndarray)]
     )
     listed: dict[str, dict[str, Entry]] = {section: {} for section in sections}
-    for (key, entry), checksum in zip(
-        entries.items(), _storage.checksums(arrays, entries), strict=True
-    ):
+    sums = checksums([(arrays[key], entry.shape) for key, entry in entries.items()], FORMAT_VERSION)
+    for (key, entry), checksum in zip(entries.items(), sums, strict=True):
         listed[key[0]][key[1]] = dataclasses.replace(entry, checksum=checksum)
-    return arrays, Manifest(step, listed, encoded, files={})
+    return arrays, Manifest(step, listed, encoded)
+
+
+def _host_copy(x: Any) -> np.ndarray:
+    """A copy with the bytes that storage returns: native order, and booleans that are 0 or 1."""
+    x = np.array(x, x.dtype.newbyteorder("="))
+    return x.view(np.uint8).astype(bool) if x.dtype == bool else x
 
 
 def _require_same_everywhere(step: int, encoded: Any, host_arrays: list[np.ndarray]) -> None:
     digest = zlib.crc32(json.dumps([step, encoded]).encode())
     for x in host_arrays:
         digest = zlib.crc32(x.tobytes(), digest)
-    if len(np.unique(_storage.from_every_process([digest]))) > 1:
+    if len(np.unique(_processes.gather(np.array([digest], np.uint32)))) > 1:
         raise ValueError(
             "step or extra differs between processes, and only one of each is saved. Gather what "
             "differs first, as with jax.experimental.multihost_utils.process_allgather."
         )
 
 
-def _finish(
-    root: Path,
-    manifest: Manifest,
-    padded: dict[Key, list[int]],
-    keep: int | None,
-    written: Callable[[], None],
-) -> None:
-    draft, final = _folder.draft_of(root, manifest.step), root / str(manifest.step)
-    leads = jax.process_index() == 0
+def _commit(scratch: Path, manifest: Manifest, padded: list[Key], keep: int | None) -> None:
+    """Turns what every process wrote into a checkpoint. Old steps go only once it is safe."""
+    draft, final = scratch / _DRAFT, scratch.parent / str(manifest.step)
+    with _explained(f"Could not save {final}", _UNHARMED):
+        _storage.finish_writing(draft, manifest, padded)
+        _storage.verify(draft)
+        _draft.publish(draft, final)
+    with _explained(f"Saved {final}, but could not drop older steps", "Remove them yourself."):
+        _draft.drop_old_steps(scratch, manifest.step, keep)
+
+
+@contextlib.contextmanager
+def _explained(failure: str, remedy: str) -> Iterator[None]:
+    """Raises any error as an `OSError` that quotes it. Orbax and TensorStore raise many kinds."""
     try:
-        written()
-        try:
-            if leads:
-                _storage.finish_writing(draft, padded)
-                _manifest.write(
-                    draft, dataclasses.replace(manifest, files=_storage.file_sizes(draft))
-                )
-                _folder.publish(root, manifest.step, keep)
-        finally:
-            _storage.barrier()
-        if not leads and not (final / _manifest.MANIFEST).exists():
-            raise OSError("process 0 failed, or does not see the same folder")
-    except Exception as error:  # Orbax and TensorStore raise many kinds.
-        raise OSError(
-            f"Could not save {final}: {error}. Earlier checkpoints are unharmed. Check that the "
-            "folder is writable and that its disk has room."
-        ) from error
-    finally:
-        if leads:
-            _folder.clear_scratch(root)
+        yield
+    except Exception as error:
+        raise OSError(f"{failure}: {type(error).__name__}: {error}. {remedy}") from error

@@ -1,0 +1,88 @@
+"""An array's checksum, which is the same however the array is sharded or padded.
+
+An array is read as little-endian words of up to 32 bits, in row-major order. Its checksum is a sum
+with one term for each word, so each process can add up its own shards. In format 1 the term is the
+word itself. Since format 2 it is a hash of the word and its position, so misplaced data is noticed.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxzero.checkpoint import _processes
+
+_BLOCK = 2**15  # Elements hashed at a time. The temporaries of a block fit in a core's cache.
+_GAMMA = 0x9E3779B97F4A7C15  # This and the constants in `_mix` are SplitMix64's.
+
+Block = tuple[np.ndarray, list[int]]  # Part of an array, and the index of its first element.
+
+
+def checksums(arrays: Sequence[tuple[Any, list[int]]], version: int) -> list[int]:
+    """One for each pair of an array and its true shape.
+
+    An array is a global one, or a host array that every process holds.
+    """
+    local = np.array([_local_sum(x, shape, version) for x, shape in arrays], np.uint64)
+    # JAX would cut 64-bit integers to 32 bits, so they are sent as pairs.
+    totals = _processes.gather(local.view(np.uint32)).view(np.uint64).sum(axis=0)
+    return (totals % 2**32 if version == 1 else totals).tolist()
+
+
+def _local_sum(x: Any, shape: list[int], version: int) -> int:
+    total = 0
+    for shard in _own_shards(x, shape):
+        for block, start in _blocks(*shard):
+            words = np.ascontiguousarray(block).reshape(-1).view(f"u{min(block.itemsize, 4)}")
+            words = words.reshape(*block.shape, -1)
+            terms = words if version == 1 else _hashes(words, start, shape)
+            total += int(terms.sum(dtype=np.uint64))
+    return total % 2**64
+
+
+def _own_shards(x: Any, shape: list[int]) -> Iterator[Block]:
+    """This process's shards without their padding. A replicated one belongs to one process."""
+    if not isinstance(x, jax.Array):
+        if jax.process_index() == 0:
+            yield np.asarray(x), [0] * len(shape)
+        return
+    for shard in x.addressable_shards:
+        if shard.replica_id == 0:
+            start = [index.start or 0 for index in shard.index]
+            real = tuple(slice(max(0, size - at)) for size, at in zip(shape, start, strict=True))
+            yield np.asarray(np.asarray(shard.data)[real]), start
+
+
+def _blocks(x: np.ndarray, start: list[int]) -> Iterator[Block]:
+    """Views of at most `_BLOCK` elements that cover `x`."""
+    if x.size > _BLOCK:
+        axis = next(i for i, size in enumerate(x.shape) if size > 1)
+        half = x.shape[axis] // 2
+        first, second = np.split(x, [half], axis)
+        yield from _blocks(first, start)
+        yield from _blocks(second, [at + half * (i == axis) for i, at in enumerate(start)])
+    elif x.size:
+        yield x, start
+
+
+def _hashes(words: np.ndarray, start: list[int], shape: list[int]) -> np.ndarray:
+    """`_mix(word + position * _GAMMA)`. The last axis of `words` runs over an element's words."""
+    sizes, state = [*shape, words.shape[-1]], words.astype(np.uint64)
+    for axis, (at, length) in enumerate(zip([*start, 0], words.shape, strict=True)):
+        if at or length > 1:
+            stride = np.uint64(math.prod(sizes[axis + 1 :]) * _GAMMA % 2**64)
+            offsets = np.arange(at, at + length, dtype=np.uint64) * stride
+            state += offsets.reshape(-1, *[1] * (words.ndim - axis - 1))
+    return _mix(state)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """In place. It is one-to-one, so a change to a single word always changes the sum."""
+    x ^= x >> 30
+    x *= 0xBF58476D1CE4E5B9
+    x ^= x >> 27
+    x *= 0x94D049BB133111EB
+    x ^= x >> 31
+    return x

@@ -1,0 +1,101 @@
+"""How the processes of a run agree. Process 0, the leader, is the one that manages the folder."""
+
+import asyncio
+import builtins
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxzero.checkpoint._optional import orbax
+
+_BARRIER_SECONDS = 1200  # The leader may have thousands of files to open and sync.
+_SUCCESS = "ok"
+_UNKNOWN = (
+    "Could not save: see the error of process 0, and check that all processes see one folder."
+)
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def _barrier(name: str) -> None:
+    """Waits for every process. It uses no device, so it is safe beside a running step."""
+    if jax.process_count() > 1:
+        wait = orbax().multihost.sync_global_processes
+        asyncio.run(wait("jaxzero", operation_id=name, timeout=_BARRIER_SECONDS))
+
+
+def gather(row: np.ndarray) -> np.ndarray:
+    """Every process's `row`, stacked. It uses devices, so only the training thread may call it."""
+    if jax.process_count() == 1 or not row.size:
+        return row[None]
+    return np.array(multihost_utils.process_allgather(row))
+
+
+def from_leader(action: Callable[[], str]) -> str:
+    """Runs `action` on the leader. Every process returns its result, or raises its error."""
+    if not is_leader():
+        kind, text = _broadcast(None, "")
+        if kind is not None:
+            raise getattr(builtins, kind, OSError)(f"{text} (from process 0)")
+        return text
+    try:
+        result = action()
+    except Exception as error:  # The others must hear of any failure, or they would wait for ever.
+        _broadcast(type(error).__name__, str(error))
+        raise
+    return _broadcast(None, result)[1]
+
+
+def from_leader_in_background(folder: Path, action: Callable[[], None]) -> None:
+    """Runs `action` on the leader, and raises its error on every process, without using a device.
+
+    The public API of JAX's coordinator has barriers but no messages, so the outcome is a file in
+    `folder`, which is new for each call. No process looks for the file before it exists, so a file
+    system that caches "not found" cannot hide it. Without the file, the action counts as failed.
+    """
+    if jax.process_count() == 1:
+        return action()
+    outcome = folder / "outcome"
+    try:
+        if is_leader():
+            _record(outcome, action)
+    finally:
+        _barrier(f"{folder.name}:written")
+        try:
+            text = _SUCCESS if is_leader() else outcome.read_text("utf-8")
+        except FileNotFoundError:
+            text = _UNKNOWN
+        finally:
+            _barrier(f"{folder.name}:read")  # The leader deletes `folder` next.
+    if text != _SUCCESS:
+        raise OSError(f"{text or _UNKNOWN} (from process 0)")
+
+
+def _record(outcome: Path, action: Callable[[], None]) -> None:
+    """Leaves the outcome of `action` in a file: `_SUCCESS`, or the text of its error."""
+    with outcome.open("w", encoding="utf-8") as file:
+        file.write(_UNKNOWN)  # This reserves a block, in case the action fills the disk.
+        file.seek(0)
+        try:
+            action()
+            file.write(_SUCCESS)
+        except Exception as error:
+            file.write(str(error))
+            raise
+        finally:
+            file.truncate()
+
+
+def _broadcast(kind: str | None, text: str) -> tuple[str | None, str]:
+    """The leader's arguments. JAX 0.12's `broadcast_one_to_all` deadlocked here on CPU devices."""
+    message = json.dumps([kind, text]).encode()
+    length = int(gather(np.array([len(message)], np.uint32))[0, 0])
+    sent = gather(np.frombuffer(message.ljust(length)[:length], np.uint8))[0]
+    kind, text = json.loads(sent.tobytes())
+    return kind, text
