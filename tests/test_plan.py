@@ -1,6 +1,4 @@
-"""The plan against real steps and published figures, and its command line."""
-
-import json
+"""The plan against real steps and published figures."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,11 +6,9 @@ import optax
 import pytest
 from harness import Run, collectives, device_bytes, mesh_of, random_grads, random_tree
 from jax.sharding import AbstractMesh
-from safetensors.numpy import save_file
 
 import jaxzero
 from benchmarks.trees import gpt_shapes, llama_shapes
-from jaxzero._cli import main, units
 
 bf16 = jnp.bfloat16
 PARAMS = [random_tree({"a": (7, 10), "b": (16, 4), "c": (9,)}, bf16), random_tree({"d": (5, 5)})]
@@ -87,93 +83,3 @@ def test_it_prints_fallbacks_with_their_leaves_as_text():
     assert "Activations are not counted" in str(plan)
     assert "<b>" not in plan._repr_html_()
     assert not planned(PARAMS, 4, optax.lamb(1)).fallbacks
-
-
-def cli(capsys, *arguments):
-    status = main(["plan", *map(str, arguments)])
-    return status, *capsys.readouterr()
-
-
-def test_the_command_names_the_lowest_stage_that_fits(capsys):
-    assert "Stage 2 is the lowest" in cli(capsys, "7.5B", "--devices", 64, "--memory", 24, "GiB")[1]
-    _, out, _ = cli(capsys, "--devices", 2, "--memory", "1gb", "7b", "--optimizer", "SGD", "--json")
-    assert (json.loads(out)["parameters"], json.loads(out)["lowest_stage_that_fits"]) == (
-        7 * 10**9,
-        None,
-    )
-
-
-def test_the_command_reads_files_folders_indexes_and_checkpoints(tmp_path, capsys):
-    tensors, model = (
-        {"a": np.ones((4, 6), np.float16), "b": np.ones(8, np.float16)},
-        tmp_path / "model",
-    )
-    model.mkdir()
-    for name, x in tensors.items():
-        save_file({name: x}, model / f"{name}.safetensors")
-    save_file(tensors, tmp_path / "whole.safetensors")
-    index = tmp_path / "model.safetensors.index.json"
-    index.write_text(
-        json.dumps({"weight_map": {n: f"model/{n}.safetensors" for n in tensors}}), "utf-8-sig"
-    )
-    run = Run(optax.sgd(1), tensors)
-    jaxzero.checkpoint.save(tmp_path / "run", 1, run.tx, run.params, run.state)
-    for source in (tmp_path / "whole.safetensors", model, index, tmp_path / "run"):
-        _, out, _ = cli(capsys, source, "--devices", 2, "--json")
-        assert json.loads(out)["replicated"]["bytes_per_device"] == 32 * (2 + 4 + 12) + 4
-
-
-def test_export_to_a_folder_is_refused(tmp_path, capsys):
-    for out in (tmp_path, f"{tmp_path}/new/"):
-        assert main(["export", str(tmp_path), str(out)]) == 1
-        assert "is a folder" in capsys.readouterr().err
-
-
-def header(text):
-    return len(text).to_bytes(8, "little") + text
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "truncated"),
-        (header(b'{"a": {}}')[:-3], "truncated"),
-        (b"\xff" * 64, "claims"),
-        (b"version https://", "Git LFS"),
-        (header(b"[1]"), "not a JSON object"),
-        (header(b"{}"), "no tensors"),
-        (header(b'{"a\\nb": {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}}'), "disagree"),
-        (header(b'{"a": {"dtype": "F32", "shape": [-1, -2], "data_offsets": [0, 8]}}'), "disagree"),
-    ],
-)
-def test_a_bad_header_gets_one_line(tmp_path, capsys, content, message):
-    (tmp_path / "bad.safetensors").write_bytes(content)
-    status, out, error = cli(capsys, tmp_path / "bad.safetensors", "--devices", 8)
-    assert (status, out, error.count("\n")) == (1, "", 1)
-    assert message in error
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["7,5B"], "neither a file"),
-        (["7.5", "--dtype", "BF16"], "with a unit"),
-        (["1M", "--memory", "80"], "with a unit"),
-        (["1M", "--optimizer", "adamv"], "adamw"),
-        (["1M", "--devices", "0"], "1 or more"),
-    ],
-)
-def test_bad_arguments(capsys, arguments, message):
-    status, _, error = cli(capsys, "--devices", 8, *arguments)
-    assert status == 1
-    assert message in error
-
-
-def test_sizes_as_people_type_them():
-    counts = [units.parse_count(text) for text in ("7.5B", "7b", " 124 M", "1e9", "1,500,000", "0")]
-    assert counts == [7.5e9, 7e9, 124e6, 1e9, 1.5e6, None]
-    assert [units.parse_bytes(text) for text in ("80GB", "80 GiB", "1.5t")] == [
-        80e9,
-        80 * 2**30,
-        1.5e12,
-    ]

@@ -4,7 +4,6 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 import jax
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 from jaxzero._cli import compare, units
 from jaxzero._cli.models import shapes_of
 from jaxzero.checkpoint._export import export
+from jaxzero.checkpoint._folder import local_path
 
 _DTYPES = {
     **dict.fromkeys(["bfloat16", "bf16"], jnp.dtype(jnp.bfloat16)),
@@ -73,6 +73,8 @@ def _parser() -> argparse.ArgumentParser:
 def _plan(args: argparse.Namespace) -> None:
     if args.devices < 1:
         raise ValueError(f"--devices {args.devices} is not valid. Pass 1 or more.")
+    if args.devices >= 2**31:
+        raise ValueError(f"--devices {args.devices!s:.40} is more than XLA can number. Pass fewer.")
     if args.model is None and args.memory and args.memory[1:]:
         args.model = args.memory.pop()  # --memory takes several words, as in 80 GiB.
     if args.model is None:
@@ -84,7 +86,7 @@ def _plan(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    out = Path(args.out).expanduser()
+    out = local_path(args.out)
     if out.is_dir() or args.out.endswith(("/", os.sep)):
         raise ValueError(f"{args.out!r} is a folder. Name a file, as {out / 'model.safetensors'}.")
     step, count = export(args.directory, out, args.step, _DTYPES.get(args.dtype))

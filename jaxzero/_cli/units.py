@@ -3,6 +3,8 @@
 import re
 from decimal import Decimal
 
+LARGEST = 10**18  # Of counts and sizes. Shapes and byte counts must fit in 64 bits.
+
 # A comma is read only between groups of three digits, since "7,5B" could mean 7.5 or 75.
 _QUANTITY = re.compile(
     r"((?:[1-9]\d{0,2}(?:[,_]\d{3})+|\d+)(?:\.\d*)?|\.\d+)(e\+?\d{1,2})?\s*([a-z]*)"
@@ -45,4 +47,6 @@ def parse_bytes(text: str) -> int:
         raise ValueError(
             f"--memory {text!r} is not a size. Write it with a unit, as 80GB or 7.5 GiB."
         )
-    return size or bare or 0
+    if (size := size or bare or 0) > LARGEST:
+        raise ValueError(f"--memory {text!r:.40} is too large. Give one device's, as 80GB.")
+    return size

@@ -1,0 +1,212 @@
+"""The command line."""
+
+import json
+
+import numpy as np
+import optax
+import pytest
+from harness import Run
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+import jaxzero
+from jaxzero._cli import main, units
+
+
+def cli(capsys, *arguments):
+    status = main(["plan", *map(str, arguments)])
+    return status, *capsys.readouterr()
+
+
+def test_the_command_names_the_lowest_stage_that_fits(capsys):
+    assert "Stage 2 is the lowest" in cli(capsys, "7.5B", "--devices", 64, "--memory", 24, "GiB")[1]
+    _, out, _ = cli(capsys, "--devices", 2, "--memory", "1gb", "7b", "--optimizer", "SGD", "--json")
+    assert (json.loads(out)["parameters"], json.loads(out)["lowest_stage_that_fits"]) == (
+        7 * 10**9,
+        None,
+    )
+
+
+def test_the_command_reads_files_folders_indexes_and_checkpoints(tmp_path, capsys):
+    tensors, model = (
+        {"a": np.ones((4, 6), np.float16), "b": np.ones(8, np.float16)},
+        tmp_path / "model",
+    )
+    model.mkdir()
+    for name, x in tensors.items():
+        save_file({name: x}, model / f"{name}.safetensors")
+    save_file(tensors, tmp_path / "whole.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(
+        json.dumps({"weight_map": {n: f"model/{n}.safetensors" for n in tensors}}), "utf-8-sig"
+    )
+    run = Run(optax.sgd(1), tensors)
+    jaxzero.checkpoint.save(tmp_path / "run", 1, run.tx, run.params, run.state)
+    for source in (tmp_path / "whole.safetensors", model, index, tmp_path / "run"):
+        _, out, _ = cli(capsys, source, "--devices", 2, "--json")
+        assert json.loads(out)["replicated"]["bytes_per_device"] == 32 * (2 + 4 + 12) + 4
+
+
+def test_export_to_a_folder_is_refused(tmp_path, capsys):
+    for out in (tmp_path, f"{tmp_path}/new/"):
+        assert main(["export", str(tmp_path), str(out)]) == 1
+        assert "is a folder" in capsys.readouterr().err
+
+
+def header(text):
+    return len(text).to_bytes(8, "little") + text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "truncated"),
+        (header(b'{"a": {}}')[:-3], "truncated"),
+        (b"\xff" * 64, "claims"),
+        (b"version https://", "Git LFS"),
+        (header(b"[1]"), "not a JSON object"),
+        (header(b"{}"), "no tensors"),
+        (header(b'{"a\\nb": {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}}'), "disagree"),
+        (header(b'{"a": {"dtype": "F32", "shape": [-1, -2], "data_offsets": [0, 8]}}'), "disagree"),
+    ],
+)
+def test_a_bad_header_gets_one_line(tmp_path, capsys, content, message):
+    (tmp_path / "bad.safetensors").write_bytes(content)
+    status, out, error = cli(capsys, tmp_path / "bad.safetensors", "--devices", 8)
+    assert (status, out, error.count("\n")) == (1, "", 1)
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["7,5B"], "neither a file"),
+        (["7.5", "--dtype", "BF16"], "with a unit"),
+        (["1M", "--memory", "80"], "with a unit"),
+        (["1M", "--optimizer", "adamv"], "adamw"),
+        (["1M", "--devices", "0"], "1 or more"),
+        (["9" * 400], "too many parameters"),
+        (["1e99"], "too many parameters"),
+        (["1M", "--memory", "9" * 400 + "GB"], "too large"),
+        (["1M", "--devices", "9" * 400], "Pass fewer"),
+    ],
+)
+def test_bad_arguments(capsys, arguments, message):
+    status, _, error = cli(capsys, "--devices", 8, *arguments)
+    assert status == 1
+    assert message in error
+
+
+def test_sizes_as_people_type_them():
+    counts = [units.parse_count(text) for text in ("7.5B", "7b", " 124 M", "1e9", "1,500,000", "0")]
+    assert counts == [7.5e9, 7e9, 124e6, 1e9, 1.5e6, None]
+    assert [units.parse_bytes(text) for text in ("80GB", "80 GiB", "1.5t")] == [
+        80e9,
+        80 * 2**30,
+        1.5e12,
+    ]
+
+
+def write_models(folder, *stems):
+    """A file for each stem. The first has 8 parameters, the second 16, and so on."""
+    for i, stem in enumerate(stems):
+        save_file({f"t{i}": np.ones(8 * 2**i, np.float16)}, folder / f"{stem}.safetensors")
+
+
+def count(capsys, model):
+    status, out, error = cli(capsys, model, "--devices", 2, "--optimizer", "sgd", "--json")
+    assert status == 0, error
+    return json.loads(out)["parameters"], error
+
+
+def refusal(capsys, model):
+    status, out, error = cli(capsys, model, "--devices", 2)
+    assert (status, out, error.count("\n")) == (1, "", 1)
+    return error
+
+
+@pytest.mark.parametrize(
+    ("stems", "message"),
+    [
+        (["model", "consolidated"], "Which one"),
+        (["model", "adapter_model"], "Which one"),
+        (["model.fp16", "model.fp32"], "Which one"),
+        (["llama-00001-of-00002", "llama-00002-of-00002", "other"], "Which one"),
+        (["model-00001-of-00002", "model-00002-of-00003"], "Which one"),
+        (["model-00001-of-00002"], "only parts [1] of 2"),
+        (["model-00001-of-00003", "model-00003-of-00003"], "only parts [1, 3] of 3"),
+        (["model-00000-of-00002", "model-00002-of-00002"], "only parts [0, 2] of 2"),
+    ],
+)
+def test_a_folder_of_two_models_or_half_of_one_is_refused(tmp_path, capsys, stems, message):
+    write_models(tmp_path, *stems)
+    assert message in refusal(capsys, tmp_path)
+
+
+def test_one_model_is_picked_by_its_index_or_any_of_its_parts(tmp_path, capsys):
+    parts = ["model-00001-of-00002", "model-00002-of-00002"]
+    write_models(tmp_path, *parts)
+    assert count(capsys, tmp_path) == (24, "")
+    write_models(tmp_path, *parts, "consolidated")
+    total, note = count(capsys, tmp_path / f"{parts[1]}.safetensors")
+    assert (total, "all its parts" in note) == (24, True)
+    index = {"weight_map": {f"t{i}": f"{part}.safetensors" for i, part in enumerate(parts)}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert count(capsys, tmp_path) == (24, "")
+
+
+def test_files_with_unrelated_names_are_not_added_up_in_silence(tmp_path, capsys):
+    write_models(tmp_path, "encoder", "decoder")
+    total, note = count(capsys, tmp_path)
+    assert total == 24
+    assert "decoder.safetensors, encoder.safetensors as one model" in note
+
+
+def test_every_narrow_dtype_of_safetensors_is_read(tmp_path, capsys):
+    widths = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6, "F8_E8M0": 8, "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8}
+    tensors, end = {}, 0
+    for dtype, bits in widths.items():
+        tensors[dtype] = {"dtype": dtype, "shape": [2, 4], "data_offsets": [end, end := end + bits]}
+    path = tmp_path / "narrow.safetensors"
+    path.write_bytes(header(json.dumps(tensors).encode()) + bytes(end))
+    with safe_open(path, "numpy") as file:  # The format's own reader finds it valid.
+        assert set(file.keys()) == set(widths)
+    assert count(capsys, path) == (48, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("pytorch_model.bin", b"PK\x03\x04" + bytes(60), "PyTorch"),
+        ("model.gguf", b"GGUF\x03" + bytes(60), "GGUF"),
+        ("README.md", b"# A model card", "not a safetensors file"),
+        ("new.safetensors", header(b'{"a": {"dtype": "F2"}}'), "dtype 'F2'"),
+    ],
+)
+def test_another_format_is_not_called_a_bad_download(tmp_path, capsys, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    error = refusal(capsys, tmp_path / name)
+    assert message in error
+    assert "Download" not in error
+
+
+def test_a_folder_of_another_format_says_so(tmp_path, capsys):
+    (tmp_path / "pytorch_model.bin").touch()
+    assert "pytorch_model.bin, but no safetensors" in refusal(capsys, tmp_path)
+
+
+def test_a_400_digit_shape_gets_one_line(tmp_path, capsys):
+    tensor = {"dtype": "F32", "shape": [10**400], "data_offsets": [0, 4 * 10**400]}
+    (tmp_path / "huge.safetensors").write_bytes(header(json.dumps({"a": tensor}).encode()))
+    assert "disagree" in refusal(capsys, tmp_path / "huge.safetensors")
+
+
+@pytest.mark.parametrize("url", ["gs://b/m.safetensors", "s3:/b/m.safetensors"])
+def test_a_url_is_never_a_local_file(tmp_path, monkeypatch, capsys, url):
+    monkeypatch.chdir(tmp_path)
+    run = Run(optax.sgd(1), {"w": np.ones(4, np.float32)})
+    jaxzero.checkpoint.save("run", 1, run.tx, run.params, run.state)
+    for command in (["export", "run", url], ["export", url, "out"], ["plan", url, "--devices=2"]):
+        assert main(command) == 1
+        assert "is a URL" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
