@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 GRACE_SECONDS = 30
 
@@ -30,10 +30,22 @@ def join(cpu_devices: int = 4) -> None:
         jax.distributed.initialize(
             address, size, rank, coordinator_bind_address=address, heartbeat_timeout_seconds=20
         )
-    elif int(os.environ.get("SLURM_NTASKS", 1)) > 1 or "," in os.environ.get(
-        "TPU_WORKER_HOSTNAMES", ""
-    ):
+    elif in_cluster(os.environ):
         jax.distributed.initialize()
+
+
+def in_cluster(env: Mapping[str, str]) -> bool:
+    """Whether to let JAX look for other processes. `env` is the environment after `import jax`."""
+    counts = ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "MEGASCALE_NUM_SLICES")
+    if any(int(env.get(name) or 1) > 1 for name in counts):
+        return True
+    if "tpu" not in (env.get("JAX_PLATFORMS") or "tpu"):
+        return False
+    if (hosts := env.get("TPU_PROCESS_ADDRESSES", env.get("TPU_WORKER_HOSTNAMES"))) is not None:
+        return "," in hosts  # GKE lists the hosts.
+    # Elsewhere only the metadata server knows them, and JAX asks it on any TPU VM, even a lone one.
+    # Importing JAX sets the first variable on a TPU VM, and the second where there is no TPU.
+    return "TPU_ML_PLATFORM" in env and "TPU_SKIP_MDS_QUERY" not in env
 
 
 def start(
