@@ -9,12 +9,15 @@ import optax
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
-from jaxzero import _loss_scale, _stage3, _state, _unshard
-from jaxzero._collectives import at_least_float32
-from jaxzero._context import DEFAULT_BUCKET_SIZE, DistContext, DynamicLossScale
-from jaxzero._engine import Engine
-from jaxzero._loss_scale import LossScaleState
-from jaxzero._unshard import Unsharded
+from jaxzero._comm.collectives import at_least_float32
+from jaxzero._core.context import DEFAULT_BUCKET_SIZE, DistContext, DynamicLossScale
+from jaxzero._model import gather as _stage3
+from jaxzero._optimizer import loss_scale as _loss_scale
+from jaxzero._optimizer import state as _state
+from jaxzero._optimizer import unshard as _unshard
+from jaxzero._optimizer.loss_scale import LossScaleState
+from jaxzero._optimizer.unshard import Unsharded
+from jaxzero._optimizer.wrapped import Engine
 
 
 class ZeroTransformation(optax.GradientTransformationExtraArgs):

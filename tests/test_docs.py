@@ -1,4 +1,4 @@
-"""The manual's code runs, its links lead somewhere, and its map of the modules is true."""
+"""The manual's code runs, its links lead somewhere, and its map of the packages is true."""
 
 import dataclasses
 import inspect
@@ -71,11 +71,9 @@ def test_every_optimizer_is_listed():
 
 
 def test_imports_flow_one_way():
-    rows = (ROOT / "docs" / "how-it-works.md").read_text("utf-8").partition("## Modules")[2]
-    layer_of, layer = {}, 0
-    for title, modules in re.findall(r"(?m)^\|([^|]*)\| (`[^|]*)\|", rows):
-        layer += bool(title.strip())
-        layer_of |= dict.fromkeys(re.findall(r"`(\w+)/?`", modules), layer)
+    table = (ROOT / "docs" / "how-it-works.md").read_text("utf-8").partition("## Packages")[2]
+    rows = enumerate(re.findall(r"(?m)^\| (`[^|]*)\|", table))
+    layer_of = {name: layer for layer, row in rows for name in re.findall(r"`(\w+)/?`", row)}
     for path in (ROOT / "jaxzero").rglob("*.py"):
         module = path.relative_to(ROOT / "jaxzero").parts[0].removesuffix(".py")
         if not module.startswith("__"):

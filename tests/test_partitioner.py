@@ -14,10 +14,10 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from jaxzero import DistContext, _partitioner
-from jaxzero._group import locate, spec_of
+from jaxzero._core.group import locate, spec_of
+from jaxzero._core.sharding import Split, Splitter
 from jaxzero._partitioner.graph import ELEMENTWISE
 from jaxzero._partitioner.rules import RULES
-from jaxzero._split import Split, Splitter
 
 
 def axis_of(rng, x):

@@ -9,8 +9,8 @@ from typing import Any
 import optax
 from jax.sharding import AbstractMesh
 
-from jaxzero._plan import plan
-from jaxzero._report import Plan, memory_rows, size, table
+from jaxzero._plan.plan import plan
+from jaxzero._plan.report import Plan, memory_rows, size, table
 from jaxzero._zero import zero
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxzero._cli.units import LARGEST
-from jaxzero._context import is_count
+from jaxzero._core.context import is_count
 
 Shapes = dict[str, jax.ShapeDtypeStruct]
 

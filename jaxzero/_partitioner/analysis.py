@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxzero._core.sharding import is_key
 from jaxzero._partitioner.graph import Block, Op, Value
-from jaxzero._split import is_key
 
 _KEEP_VALUES = {"broadcast_in_dim", "convert_element_type", "neg", "reshape", "transpose"}
 _MOVES = _KEEP_VALUES - {"neg"} | {"concatenate", "rev", "split", "squeeze", "stack", "unstack"}

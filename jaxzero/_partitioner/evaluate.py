@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxzero._collectives import all_reduce, at_least_float32, gather
-from jaxzero._compat import vary, varying_axes
-from jaxzero._context import Axes
-from jaxzero._group import Group
+from jaxzero._comm.collectives import all_reduce, at_least_float32, gather
+from jaxzero._core.compat import vary, varying_axes
+from jaxzero._core.context import Axes
+from jaxzero._core.group import Group
+from jaxzero._core.shard import fill_padding, take_share
+from jaxzero._core.sharding import Split
 from jaxzero._partitioner.graph import Op, Value
 from jaxzero._partitioner.rules import Axis, Local
 from jaxzero._partitioner.schedule import Schedule, Task
-from jaxzero._share import fill_padding, take_share
-from jaxzero._split import Split
 
 Arrays = dict[tuple[Value, Axis], Any]
 

@@ -15,7 +15,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
-from jaxzero._split import Shape
+from jaxzero._core.sharding import Shape
 
 ELEMENTWISE = frozenset(
     """

@@ -13,8 +13,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxzero._core.sharding import Shape, Split, Splitter, replace_at
 from jaxzero._partitioner.graph import ELEMENTWISE, Op, Value
-from jaxzero._split import Shape, Split, Splitter, replace_at
 
 Axis = int | None
 

@@ -8,9 +8,9 @@ import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
+from jaxzero._core.sharding import Splitter
 from jaxzero._partitioner.graph import Block, Op, Value
 from jaxzero._partitioner.rules import RULES, Axis, Local
-from jaxzero._split import Splitter
 
 
 @dataclasses.dataclass(slots=True)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
-from jaxzero._compat import open_jaxpr, scan_operands
+from jaxzero._core.compat import open_jaxpr, scan_operands
 from jaxzero._partitioner.analysis import host_copy, is_known, prune
 from jaxzero._partitioner.graph import ELEMENTWISE, Block, Op, Origin, Value
 

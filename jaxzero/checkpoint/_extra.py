@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxzero._share import is_share
-from jaxzero._split import is_key
+from jaxzero._core.shard import is_share
+from jaxzero._core.sharding import is_key
 from jaxzero.checkpoint._manifest import CheckpointError, key_of, name_of
 
 _SEQUENCES = {"list": list, "tuple": tuple}

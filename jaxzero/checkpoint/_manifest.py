@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxzero._share import is_share
+from jaxzero._core.shard import is_share
 
 FORMAT_VERSION = 2
 MANIFEST = "jaxzero.json"

@@ -10,19 +10,20 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxzero import _loss_scale, _pmap
-from jaxzero._collectives import gather
-from jaxzero._context import DistContext
-from jaxzero._group import Group, locate
-from jaxzero._layout import lay_out
-from jaxzero._masters import cast
-from jaxzero._params import Params, is_trainable, require_params
-from jaxzero._placement import onto_mesh, per_device
-from jaxzero._share import Share, is_share
-from jaxzero._split import Split, is_key
-from jaxzero._stacks import Folded, Stacks, stack_on_mesh
-from jaxzero._stage3 import abstract_shares
-from jaxzero._state import Layout, ZeroState
+from jaxzero._comm.collectives import gather
+from jaxzero._core.context import DistContext
+from jaxzero._core.group import Group, locate
+from jaxzero._core.placement import onto_mesh, per_device
+from jaxzero._core.shard import Share, is_share
+from jaxzero._core.sharding import Split, is_key
+from jaxzero._core.trees import Params, is_trainable, require_params
+from jaxzero._model.gather import abstract_shares
+from jaxzero._optimizer import loss_scale as _loss_scale
+from jaxzero._optimizer import pmap as _pmap
+from jaxzero._optimizer.analysis import lay_out
+from jaxzero._optimizer.fusion import Folded, Stacks, stack_on_mesh
+from jaxzero._optimizer.masters import cast
+from jaxzero._optimizer.state import Layout, ZeroState
 from jaxzero._zero import ZeroTransformation, engine_of
 from jaxzero.checkpoint import _draft, _extra, _folder, _manifest, _storage
 from jaxzero.checkpoint._manifest import CheckpointError, Entry, Manifest, leaves_by_path, name_of

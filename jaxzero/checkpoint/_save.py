@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxzero._context import is_count, require
-from jaxzero._share import is_share
-from jaxzero._split import is_key
-from jaxzero._unshard import as_shares
+from jaxzero._core.context import is_count, require
+from jaxzero._core.shard import is_share
+from jaxzero._core.sharding import is_key
+from jaxzero._optimizer.unshard import as_shares
 from jaxzero._zero import ZeroTransformation, engine_of
 from jaxzero.checkpoint import _draft, _extra, _folder, _processes, _storage
 from jaxzero.checkpoint._checksum import checksums

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxzero._buckets import fill_buckets
-from jaxzero._collectives import buckets_of, sum_dtype
-from jaxzero._group import Group
+from jaxzero._comm.collectives import buckets_of, sum_dtype
+from jaxzero._core.buckets import fill_buckets
+from jaxzero._core.group import Group
+from jaxzero._core.sharding import Split
 from jaxzero._partitioner import Schedule
-from jaxzero._split import Split
 
 Arrays = list[tuple[Split, Any]]  # Each with its dtype.
 

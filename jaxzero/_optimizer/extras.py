@@ -6,12 +6,12 @@ from typing import Any
 import jax
 from jax.tree_util import keystr
 
-from jaxzero._collectives import all_reduce, at_least_float32
-from jaxzero._compat import vary, varying_axes
-from jaxzero._group import Group
-from jaxzero._params import is_array, is_trainable
-from jaxzero._share import is_share
-from jaxzero._snapshot import snapshot
+from jaxzero._comm.collectives import all_reduce, at_least_float32
+from jaxzero._core.compat import vary, varying_axes
+from jaxzero._core.group import Group
+from jaxzero._core.shard import is_share
+from jaxzero._core.snapshot import snapshot
+from jaxzero._core.trees import is_array, is_trainable
 
 
 @jax.tree_util.register_static

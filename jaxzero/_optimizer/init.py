@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import keystr
 
-from jaxzero import _loss_scale
-from jaxzero._context import DistContext
-from jaxzero._group import Group, locate
-from jaxzero._layout import Optimizer, lay_out
-from jaxzero._masters import cast, own_share, refreshed
-from jaxzero._params import Params
-from jaxzero._placement import per_device
-from jaxzero._share import is_share
-from jaxzero._stacks import stack
-from jaxzero._state import ZeroState
+from jaxzero._core.context import DistContext
+from jaxzero._core.group import Group, locate
+from jaxzero._core.placement import per_device
+from jaxzero._core.shard import is_share
+from jaxzero._core.trees import Params
+from jaxzero._optimizer import loss_scale as _loss_scale
+from jaxzero._optimizer.analysis import Optimizer, lay_out
+from jaxzero._optimizer.fusion import stack
+from jaxzero._optimizer.masters import cast, own_share, refreshed
+from jaxzero._optimizer.state import ZeroState
 
 
 def init(

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxzero._collectives import as_bits
-from jaxzero._compat import varying_axes
-from jaxzero._group import Group
-from jaxzero._params import Params
-from jaxzero._share import is_share, take_share
-from jaxzero._split import Split
-from jaxzero._stacks import Folded, stack
-from jaxzero._state import ZeroState
+from jaxzero._comm.collectives import as_bits
+from jaxzero._core.compat import varying_axes
+from jaxzero._core.group import Group
+from jaxzero._core.shard import is_share, take_share
+from jaxzero._core.sharding import Split
+from jaxzero._core.trees import Params
+from jaxzero._optimizer.fusion import Folded, stack
+from jaxzero._optimizer.state import ZeroState
 
 
 def own_share(group: Group, x: Any, split: Split) -> jax.Array:

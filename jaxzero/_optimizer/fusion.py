@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxzero._collectives import cut
-from jaxzero._group import Group
-from jaxzero._placement import per_device
-from jaxzero._share import is_share
-from jaxzero._split import Split
+from jaxzero._comm.collectives import cut
+from jaxzero._core.group import Group
+from jaxzero._core.placement import per_device
+from jaxzero._core.shard import is_share
+from jaxzero._core.sharding import Split
 
 # Leaves by position, where a stack stands at its first member's and the others are absent.
 Folded = dict[int, Any]

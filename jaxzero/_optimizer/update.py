@@ -9,20 +9,21 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxzero import _gradients, _loss_scale
-from jaxzero._collectives import gather, is_narrow
-from jaxzero._compat import reduced_axes, vary
-from jaxzero._context import DistContext
-from jaxzero._extras import agreed
-from jaxzero._gradients import Grads
-from jaxzero._group import Group, locate
-from jaxzero._masters import weights
-from jaxzero._optimizer import TracedUpdate, seen_state
-from jaxzero._params import Params
-from jaxzero._placement import per_device, placed_like
-from jaxzero._share import Share, is_share
-from jaxzero._stacks import Folded, stack, unstack
-from jaxzero._state import ZeroState, check_state
+from jaxzero._comm.collectives import gather, is_narrow
+from jaxzero._core.compat import reduced_axes, vary
+from jaxzero._core.context import DistContext
+from jaxzero._core.group import Group, locate
+from jaxzero._core.placement import per_device, placed_like
+from jaxzero._core.shard import Share, is_share
+from jaxzero._core.trees import Params
+from jaxzero._optimizer import gradients as _gradients
+from jaxzero._optimizer import loss_scale as _loss_scale
+from jaxzero._optimizer.extras import agreed
+from jaxzero._optimizer.fusion import Folded, stack, unstack
+from jaxzero._optimizer.gradients import Grads
+from jaxzero._optimizer.masters import weights
+from jaxzero._optimizer.programs import TracedUpdate, seen_state
+from jaxzero._optimizer.state import ZeroState, check_state
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxzero._compat import varying_axes
-from jaxzero._group import Group
-from jaxzero._split import Shape, Split, replace_at
+from jaxzero._core.compat import varying_axes
+from jaxzero._core.group import Group
+from jaxzero._core.sharding import Shape, Split, replace_at
 
 T = TypeVar("T")
 

@@ -11,15 +11,15 @@ import optax
 from jax import lax
 
 from jaxzero import _partitioner as partitioner
-from jaxzero._compat import varying_axes
-from jaxzero._context import Axes
-from jaxzero._extras import as_abstract, as_given
-from jaxzero._group import Group
-from jaxzero._params import Params, is_trainable
-from jaxzero._share import fill_padding, is_share
-from jaxzero._split import Split, Splitter
-from jaxzero._stacks import Folded, Stacks
-from jaxzero._state import Layout, Slot, ZeroState, is_stacked
+from jaxzero._core.compat import varying_axes
+from jaxzero._core.context import Axes
+from jaxzero._core.group import Group
+from jaxzero._core.shard import fill_padding, is_share
+from jaxzero._core.sharding import Split, Splitter
+from jaxzero._core.trees import Params, is_trainable
+from jaxzero._optimizer.extras import as_abstract, as_given
+from jaxzero._optimizer.fusion import Folded, Stacks
+from jaxzero._optimizer.state import Layout, Slot, ZeroState, is_stacked
 
 # What a function raises when it lacks a keyword argument that it reads, defaults or checks.
 MISSING_ARGUMENT = (

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import keystr
 
-from jaxzero._share import is_share
+from jaxzero._core.shard import is_share
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,17 +11,20 @@ from jax import lax
 from jax.extend.core import Literal
 from jax.tree_util import keystr
 
-from jaxzero import _gradients, _in_place, _probe, _stage3
-from jaxzero._collectives import all_reduce, at_least_float32
-from jaxzero._compat import open_jaxpr
-from jaxzero._gradients import Grads
-from jaxzero._group import Group
-from jaxzero._params import Params, is_trainable
-from jaxzero._placement import unsplit
-from jaxzero._share import is_share
-from jaxzero._split import is_key
-from jaxzero._stacks import stack
-from jaxzero._state import Layout
+from jaxzero._comm.collectives import all_reduce, at_least_float32
+from jaxzero._core.compat import open_jaxpr
+from jaxzero._core.group import Group
+from jaxzero._core.placement import unsplit
+from jaxzero._core.shard import is_share
+from jaxzero._core.sharding import is_key
+from jaxzero._core.trees import Params, is_trainable
+from jaxzero._model import gather as _stage3
+from jaxzero._model import in_place as _in_place
+from jaxzero._model import probe as _probe
+from jaxzero._optimizer import gradients as _gradients
+from jaxzero._optimizer.fusion import stack
+from jaxzero._optimizer.gradients import Grads
+from jaxzero._optimizer.state import Layout
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,12 +16,12 @@ import numpy as np
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jaxzero._buckets import fill_buckets
-from jaxzero._compat import after, varying_axes
-from jaxzero._context import Axes
-from jaxzero._group import Group
-from jaxzero._share import pad, take_share, unpad
-from jaxzero._split import Split
+from jaxzero._core.buckets import fill_buckets
+from jaxzero._core.compat import after, varying_axes
+from jaxzero._core.context import Axes
+from jaxzero._core.group import Group
+from jaxzero._core.shard import pad, take_share, unpad
+from jaxzero._core.sharding import Split
 
 Arrays = Sequence[jax.Array]
 

@@ -9,17 +9,18 @@ import optax
 from jax.dtypes import float0
 from jax.sharding import Mesh
 
-from jaxzero import _init, _update
-from jaxzero._context import DistContext
-from jaxzero._extras import as_examples, as_tree_of_arrays
-from jaxzero._group import Group, locate
-from jaxzero._layout import lay_out
-from jaxzero._loss_scale import LossScaleState
-from jaxzero._params import Params, is_array, require_params, without_settings
-from jaxzero._placement import is_concrete, onto_mesh, to_share
-from jaxzero._share import is_share
-from jaxzero._split import Splitter
-from jaxzero._state import ParamsPlaceholder, ZeroState, require_state
+from jaxzero._core.context import DistContext
+from jaxzero._core.group import Group, locate
+from jaxzero._core.placement import is_concrete, onto_mesh, to_share
+from jaxzero._core.shard import is_share
+from jaxzero._core.sharding import Splitter
+from jaxzero._core.trees import Params, is_array, require_params, without_settings
+from jaxzero._optimizer import init as _init
+from jaxzero._optimizer import update as _update
+from jaxzero._optimizer.analysis import lay_out
+from jaxzero._optimizer.extras import as_examples, as_tree_of_arrays
+from jaxzero._optimizer.loss_scale import LossScaleState
+from jaxzero._optimizer.state import ParamsPlaceholder, ZeroState, require_state
 
 
 class Engine:

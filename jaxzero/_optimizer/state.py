@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import keystr
 
-from jaxzero._compat import varying_axes
-from jaxzero._context import Axes, DistContext
-from jaxzero._group import Group, locate, spec_of
-from jaxzero._params import Params
-from jaxzero._share import NotAnArray, is_share
-from jaxzero._split import Split, Splitter
-from jaxzero._stacks import Folded, Stacks
+from jaxzero._core.compat import varying_axes
+from jaxzero._core.context import Axes, DistContext
+from jaxzero._core.group import Group, locate, spec_of
+from jaxzero._core.shard import NotAnArray, is_share
+from jaxzero._core.sharding import Split, Splitter
+from jaxzero._core.trees import Params
+from jaxzero._optimizer.fusion import Folded, Stacks
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

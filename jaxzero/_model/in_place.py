@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from jaxzero._compat import open_jaxpr
-from jaxzero._gradients import Grads
+from jaxzero._core.compat import open_jaxpr
+from jaxzero._optimizer.gradients import Grads
 
 _CALLS = ("jit", "remat2", "scan")
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxzero import _partitioner
-from jaxzero._group import Group
-from jaxzero._params import Params, is_trainable
-from jaxzero._stage3 import Probe
+from jaxzero._core.group import Group
+from jaxzero._core.trees import Params, is_trainable
+from jaxzero._model.gather import Probe
 
 
 def check_loss(group: Group, loss_of: Callable[..., Any], params: Params, *own: Any) -> None:

@@ -12,20 +12,27 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.tree_util import keystr
 
-from jaxzero import _update
-from jaxzero._accumulate import Objective, accumulate
-from jaxzero._collectives import at_least_float32
-from jaxzero._context import is_count, require
-from jaxzero._engine import Engine
-from jaxzero._extras import as_given, as_tree_of_arrays
-from jaxzero._gradients import fp8_refusal, global_norm, is_statistic
-from jaxzero._group import Group, locate, spec_of
-from jaxzero._loss_scale import LossScaleState, scale_of
-from jaxzero._optimizer import seen_state, trace_with_loss
-from jaxzero._params import Params, require_params
-from jaxzero._placement import constrain, is_concrete, onto_mesh, run_mapped, split_axes, unsplit
-from jaxzero._share import is_share
-from jaxzero._state import ZeroState
+from jaxzero._comm.collectives import at_least_float32
+from jaxzero._core.context import is_count, require
+from jaxzero._core.group import Group, locate, spec_of
+from jaxzero._core.placement import (
+    constrain,
+    is_concrete,
+    onto_mesh,
+    run_mapped,
+    split_axes,
+    unsplit,
+)
+from jaxzero._core.shard import is_share
+from jaxzero._core.trees import Params, require_params
+from jaxzero._optimizer import update as _update
+from jaxzero._optimizer.extras import as_given, as_tree_of_arrays
+from jaxzero._optimizer.gradients import fp8_refusal, global_norm, is_statistic
+from jaxzero._optimizer.loss_scale import LossScaleState, scale_of
+from jaxzero._optimizer.programs import seen_state, trace_with_loss
+from jaxzero._optimizer.state import ZeroState
+from jaxzero._optimizer.wrapped import Engine
+from jaxzero._train.accumulate import Objective, accumulate
 from jaxzero._zero import ZeroTransformation, engine_of
 
 

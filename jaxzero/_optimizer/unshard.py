@@ -6,17 +6,17 @@ from typing import Any
 
 import jax
 
-from jaxzero._collectives import gather
-from jaxzero._context import DistContext
-from jaxzero._group import Group
-from jaxzero._loss_scale import LossScaleState
-from jaxzero._masters import weights
-from jaxzero._params import Params, require_params
-from jaxzero._placement import onto_mesh, per_device
-from jaxzero._pmap import unstacked
-from jaxzero._share import Share, is_share
-from jaxzero._stacks import unstack, unstack_on_mesh
-from jaxzero._state import ZeroState, check_state, is_stacked, require_state
+from jaxzero._comm.collectives import gather
+from jaxzero._core.context import DistContext
+from jaxzero._core.group import Group
+from jaxzero._core.placement import onto_mesh, per_device
+from jaxzero._core.shard import Share, is_share
+from jaxzero._core.trees import Params, require_params
+from jaxzero._optimizer.fusion import unstack, unstack_on_mesh
+from jaxzero._optimizer.loss_scale import LossScaleState
+from jaxzero._optimizer.masters import weights
+from jaxzero._optimizer.pmap import unstacked
+from jaxzero._optimizer.state import ZeroState, check_state, is_stacked, require_state
 
 
 @jax.tree_util.register_dataclass

@@ -11,10 +11,10 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxzero._compat import is_typed_as_split
-from jaxzero._group import Group, locate, spec_of
-from jaxzero._share import Share, pad, take_share
-from jaxzero._split import Split, is_key
+from jaxzero._core.compat import is_typed_as_split
+from jaxzero._core.group import Group, locate, spec_of
+from jaxzero._core.shard import Share, pad, take_share
+from jaxzero._core.sharding import Split, is_key
 
 _MOST_DIMENSIONS = 64  # NumPy's limit.
 

@@ -10,15 +10,15 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxzero import _collectives
-from jaxzero._compat import after, vary
-from jaxzero._context import DistContext
-from jaxzero._gradients import unless_void
-from jaxzero._group import Group, locate
-from jaxzero._params import Params, is_array, require_params
-from jaxzero._placement import onto_mesh, run_mapped, to_share
-from jaxzero._share import Share, is_share, share_node
-from jaxzero._split import Split, Splitter, best_split
+from jaxzero._comm import collectives as _collectives
+from jaxzero._core.compat import after, vary
+from jaxzero._core.context import DistContext
+from jaxzero._core.group import Group, locate
+from jaxzero._core.placement import onto_mesh, run_mapped, to_share
+from jaxzero._core.shard import Share, is_share, share_node
+from jaxzero._core.sharding import Split, Splitter, best_split
+from jaxzero._core.trees import Params, is_array, require_params
+from jaxzero._optimizer.gradients import unless_void
 
 
 @share_node

@@ -8,12 +8,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxzero._context import DistContext
-from jaxzero._group import Group, locate
-from jaxzero._params import Params
-from jaxzero._share import is_share
-from jaxzero._split import Split
-from jaxzero._state import ZeroState
+from jaxzero._core.context import DistContext
+from jaxzero._core.group import Group, locate
+from jaxzero._core.shard import is_share
+from jaxzero._core.sharding import Split
+from jaxzero._core.trees import Params
+from jaxzero._optimizer.state import ZeroState
 
 
 def as_pmap_group(context: DistContext, n: int) -> Group:

@@ -9,9 +9,9 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxzero._buckets import BucketLimits, bucket_limits
-from jaxzero._compat import ambient_mesh, platform_of, vary, varying_axes
-from jaxzero._context import Axes, DistContext, require_axes
+from jaxzero._core.buckets import BucketLimits, bucket_limits
+from jaxzero._core.compat import ambient_mesh, platform_of, vary, varying_axes
+from jaxzero._core.context import Axes, DistContext, require_axes
 
 
 @dataclasses.dataclass(frozen=True)

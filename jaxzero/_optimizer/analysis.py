@@ -12,14 +12,20 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import keystr
 
-from jaxzero._collectives import is_narrow
-from jaxzero._group import Group
-from jaxzero._optimizer import MISSING_ARGUMENT, Traced, TracedUpdate, seen_params, trace_with_loss
-from jaxzero._params import Params, is_trainable
-from jaxzero._share import is_share
-from jaxzero._split import Splitter, is_key
-from jaxzero._stacks import Stacks
-from jaxzero._state import Layout, Slot
+from jaxzero._comm.collectives import is_narrow
+from jaxzero._core.group import Group
+from jaxzero._core.shard import is_share
+from jaxzero._core.sharding import Splitter, is_key
+from jaxzero._core.trees import Params, is_trainable
+from jaxzero._optimizer.fusion import Stacks
+from jaxzero._optimizer.programs import (
+    MISSING_ARGUMENT,
+    Traced,
+    TracedUpdate,
+    seen_params,
+    trace_with_loss,
+)
+from jaxzero._optimizer.state import Layout, Slot
 
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 

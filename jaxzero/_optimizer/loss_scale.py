@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxzero._context import DistContext, DynamicLossScale
-from jaxzero._group import Group
+from jaxzero._core.context import DistContext, DynamicLossScale
+from jaxzero._core.group import Group
 
 
 @jax.tree_util.register_dataclass

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 from jax.tree_util import keystr
 from jax.typing import DTypeLike
 
-from jaxzero import _traffic
-from jaxzero._collectives import buckets_of
-from jaxzero._context import require
-from jaxzero._extras import as_examples
-from jaxzero._group import Group, locate
-from jaxzero._layout import lay_out
-from jaxzero._optimizer import MISSING_ARGUMENT, TracedUpdate, trace_with_loss
-from jaxzero._params import Params, is_trainable, require_params
-from jaxzero._report import Bucket, Fallback, Memory, Plan, Traffic, size
-from jaxzero._split import Split
-from jaxzero._stage3 import abstract_shares
-from jaxzero._state import Layout
+from jaxzero._comm.collectives import buckets_of
+from jaxzero._core.context import require
+from jaxzero._core.group import Group, locate
+from jaxzero._core.sharding import Split
+from jaxzero._core.trees import Params, is_trainable, require_params
+from jaxzero._model.gather import abstract_shares
+from jaxzero._optimizer.analysis import lay_out
+from jaxzero._optimizer.extras import as_examples
+from jaxzero._optimizer.programs import MISSING_ARGUMENT, TracedUpdate, trace_with_loss
+from jaxzero._optimizer.state import Layout
+from jaxzero._plan import traffic as _traffic
+from jaxzero._plan.report import Bucket, Fallback, Memory, Plan, Traffic, size
 from jaxzero._zero import ZeroTransformation, engine_of
 
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxzero._collectives import at_least_float32, sum_over_replicas, sum_to_shares
-from jaxzero._compat import own_term, unreduced_axes, varying_axes
-from jaxzero._group import Group
-from jaxzero._masters import own_share
-from jaxzero._params import Params
-from jaxzero._placement import run_mapped
-from jaxzero._share import Share, fill_padding, is_share
-from jaxzero._split import Split
+from jaxzero._comm.collectives import at_least_float32, sum_over_replicas, sum_to_shares
+from jaxzero._core.compat import own_term, unreduced_axes, varying_axes
+from jaxzero._core.group import Group
+from jaxzero._core.placement import run_mapped
+from jaxzero._core.shard import Share, fill_padding, is_share
+from jaxzero._core.sharding import Split
+from jaxzero._core.trees import Params
+from jaxzero._optimizer.masters import own_share
 
 # Gradients by the position of their parameter. Those that the optimizer never reads are absent.
 Grads = dict[int, Any]

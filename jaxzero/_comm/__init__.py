@@ -1,0 +1,1 @@
+"""Buckets, collectives and transports, and what differs between backends."""

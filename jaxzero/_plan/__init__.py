@@ -1,0 +1,1 @@
+"""`plan`: memory and traffic from shapes alone."""
