@@ -131,7 +131,7 @@ def table() -> str:
             jaxzero.zero(factory(), "data", mesh=AbstractMesh((8,), ("data",))), params
         )
         large = sorted({item.operation for item in plan.fallbacks if item.size > 16 * 1024})
-        runs = "gathers for " + ", ".join(f"`{op}`" for op in large) if large else "on shares"
+        runs = "gathers for " + ", ".join(f"`{op}`" for op in large) if large else "on shards"
         ours, theirs = (m.masters + m.optimizer_state for m in (plan.memory, plan.replicated))
         lines.append(f"| `{name}` | {runs} | {ours:,} | {theirs:,} |")
     return "\n".join(lines) + "\n"

@@ -109,15 +109,15 @@ def per_leaf(mesh: Mesh, shapes: Any) -> Peer:
             / mesh.size
         )
 
-    def gather(share: jax.Array, like: jax.Array) -> jax.Array:
+    def gather(shard: jax.Array, like: jax.Array) -> jax.Array:
         axis = even_axis(like.shape, mesh.size)
-        return lax.all_gather(share.view(jnp.uint16), "data", axis=axis, tiled=True).view(
+        return lax.all_gather(shard.view(jnp.uint16), "data", axis=axis, tiled=True).view(
             like.dtype
         )
 
     def step(params: Any, state: Any, grads: Any) -> Any:
-        shares, state = plain_step(state, tmap(scatter, grads))
-        return tmap(gather, shares, params), state
+        shards, state = plain_step(state, tmap(scatter, grads))
+        return tmap(gather, shards, params), state
 
     return Peer(
         jax.jit(plain_init, out_shardings=on(mesh, specs)), mapped(mesh, specs, step), specs
@@ -156,8 +156,8 @@ def floor(mesh: Mesh, shapes: Any) -> Peer:
         return functools.reduce(jnp.add, rows.astype(jnp.float32))
 
     def step(params: Any, state: Any, grads: Any) -> Any:
-        shares, state = plain_step(state, tmap(scatter, grads))
-        return [lax.all_gather(x.view(jnp.uint16), "data", tiled=True) for x in shares], state
+        shards, state = plain_step(state, tmap(scatter, grads))
+        return [lax.all_gather(x.view(jnp.uint16), "data", tiled=True) for x in shards], state
 
     return Peer(
         jax.jit(plain_init, out_shardings=on(mesh, specs)), mapped(mesh, specs, step), specs

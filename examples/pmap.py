@@ -22,7 +22,7 @@ def main() -> float:
         return optax.apply_updates(w, updates), state, jax.lax.pmean(loss, "data")
 
     w = np.zeros((n, 10), np.float32)
-    state = jax.pmap(tx.init, "data")(w)  # Each device makes its own share.
+    state = jax.pmap(tx.init, "data")(w)  # Each device makes its own shard.
     mapped = jax.pmap(step, "data")
     for _ in range(200):
         w, state, loss = jax.block_until_ready(mapped(w, state, x, y))

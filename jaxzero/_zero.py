@@ -1,6 +1,7 @@
 """`zero`, and the transformation that it returns."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, Literal
 
 import jax
@@ -9,15 +10,16 @@ import optax
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
-from jaxzero._comm.collectives import at_least_float32
 from jaxzero._core.context import DEFAULT_BUCKET_SIZE, DistContext, DynamicLossScale
-from jaxzero._model import gather as _stage3
-from jaxzero._optimizer import loss_scale as _loss_scale
-from jaxzero._optimizer import state as _state
-from jaxzero._optimizer import unshard as _unshard
-from jaxzero._optimizer.loss_scale import LossScaleState
-from jaxzero._optimizer.unshard import Unsharded
-from jaxzero._optimizer.wrapped import Engine
+from jaxzero._core.dtypes import at_least_float32
+from jaxzero._core.types import Grads, Masters, OptState, Params, PyTree, Specs
+from jaxzero._model import gather
+from jaxzero._optimizer import init, specs, update
+from jaxzero._optimizer.loss_scale import LossScaleState, check_scaler, scale_of
+from jaxzero._optimizer.params import shard_params
+from jaxzero._optimizer.state import is_state, require_state
+from jaxzero._optimizer.unshard import Unsharded, unshard
+from jaxzero._optimizer.wrapped import Wrapped
 
 
 class ZeroTransformation(optax.GradientTransformationExtraArgs):
@@ -28,39 +30,59 @@ class ZeroTransformation(optax.GradientTransformationExtraArgs):
     @property
     def context(self) -> DistContext:
         """The settings."""
-        return engine_of(self).context
+        return wrapped_of(self).context
 
-    def step(self, grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
+    def step(
+        self, grads: Grads, state: OptState, params: Params, **extra: Any
+    ) -> tuple[Params, OptState]:
         """`(params, state)` after one step: `update` and `optax.apply_updates` in one.
 
         The new weights are gathered straight into the result with no add, so a step that donates
         `params` and `state` reuses their buffers.
         """
-        return engine_of(self).step(grads, state, params, extra)
+        return update.step(wrapped_of(self), grads, state, params, extra)
 
-    def partition_specs(self, tree: Any) -> Any:
-        """The `in_specs` and `out_specs` for any pytree that holds a state or stage-3 shares.
+    def partition_specs(self, tree: PyTree) -> Specs:
+        """The `in_specs` and `out_specs` for any pytree that holds a state or parameters.
 
-        Those get their own specs, and every other leaf gets `PartitionSpec()`.
+        A state and stage-3 shards get their own specs. With `param_specs`, so does any part of
+        `tree` that looks like the parameters. Every other leaf gets `PartitionSpec()`. Model axes
+        that `param_specs` does not declare are left out, as `shard_map` leaves them to the
+        compiler.
         """
-        return _state.partition_specs(self.context, tree)
+        return specs.partition_specs(self.context, tree)
 
-    def unshard(self, params: Any, state: Any) -> Unsharded:
+    def shardings(self, tree: PyTree) -> PyTree:
+        """`partition_specs` as `NamedSharding`s, with every model axis, declared or not.
+
+        Example:
+            >>> import jax, jax.numpy as jnp, jaxzero, optax
+            >>> mesh = jax.make_mesh((jax.device_count(),), ("data",))
+            >>> tx = jaxzero.zero(optax.adam(0.1), "data", mesh=mesh)
+            >>> params = tx.shard_params(jnp.ones(8 * mesh.size))
+            >>> state = tx.init(params)
+            >>> step = jax.jit(tx.step, out_shardings=tx.shardings((params, state)))
+            >>> step(params, state, params)[1][0].mu.sharding.spec == jax.P("data")
+            True
+        """
+        return specs.shardings(self.context, tree)
+
+    def unshard(self, params: Params, state: OptState) -> Unsharded:
         """The float32 weights and the plain optax state, at their true shapes.
 
-        A leaf stays sharded where N divides it, and is replicated otherwise. Call this outside
-        mapped functions. It takes the stacked trees of `jax.pmap` as they are.
+        A leaf stays sharded where N divides it, and else keeps only the model's own sharding. Call
+        this outside mapped functions. It takes the stacked trees of `jax.pmap` as they are.
         """
-        return _unshard.unshard(self.context, params, state)
+        return unshard(self.context, params, state)
 
     def shard(
         self,
-        params: Any,
+        params: Params,
         *,
-        masters: Any = None,
-        inner_state: Any = None,
+        masters: Masters = None,
+        inner_state: OptState = None,
         loss_scale: LossScaleState | float | None = None,
-    ) -> Any:
+    ) -> OptState:
         """The inverse of `unshard`, wherever `init` works. What is left out starts as in `init`.
 
         Args:
@@ -70,54 +92,54 @@ class ZeroTransformation(optax.GradientTransformationExtraArgs):
             inner_state: A state of the wrapped optimizer, as from a run with plain optax.
             loss_scale: From `unshard`, or a number.
         """
-        return engine_of(self).shard(params, masters, inner_state, loss_scale)
+        return init.shard(wrapped_of(self), params, masters, inner_state, loss_scale)
 
-    def shard_params(self, params: Any, *, stacked: Any = None) -> Any:
-        """The parameters as this stage keeps them: shares at stage 3, and else whole on the mesh.
+    def shard_params(self, params: Params, *, stacked: PyTree = None) -> Params:
+        """The parameters as this stage keeps them: shards at stage 3, and else arrays on the mesh.
 
-        Host arrays are sent a share at a time. Under `jit`, a model can be initialised straight
-        into its shares.
+        Both follow `param_specs`. Host arrays are sent a shard at a time. Under `jit`, a model can
+        be initialised straight into its shards.
 
         Args:
-            params: Whole parameters.
-            stacked: A mask, as for `optax.masked`, of the leaves whose first axis is scanned over
-                and so must not be split.
+            params: Plain arrays, or their shapes.
+            stacked: A mask, as for `optax.masked`, of the leaves whose first dimension is scanned
+                over and so must not be split.
         """
-        return _stage3.shard_params(self.context, params, stacked)
+        return shard_params(self.context, params, stacked)
 
-    def gather(self, subtree: Any) -> Any:
-        """`subtree` with every share made whole, by one `all_gather` for each bucket.
+    def gather(self, subtree: Params) -> Params:
+        """`subtree` with every shard gathered, by one `all_gather` for each bucket.
 
-        Its transpose is the bucketed reduce-scatter. Whole parameters pass through, so one model
-        serves every stage.
+        Its transpose is the bucketed reduce-scatter. The model's own sharding stays. Plain arrays
+        pass through, so one model serves every stage.
         """
-        return _stage3.gather(self.context, subtree, [])[0]
+        return gather.gather(self.context, subtree, [])[0]
 
     def layer(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn(params, *args)`, with `params` gathered just in time and dropped afterwards.
 
         The backward pass gathers them again and repeats `fn`, as under `jax.checkpoint`.
         """
-        return _stage3.layer(self.context, fn)
+        return gather.layer(self.context, fn)
 
     def scale_loss(self, loss: jax.Array, state: Any) -> jax.Array:
         """`loss` times the current loss scale, in float32. `update` and `step` undo that."""
-        found = [x for x in jax.tree.leaves(state, is_leaf=_state.is_state) if _state.is_state(x)]
-        scaler = _state.require_state(found[0] if len(found) == 1 else state).zero_scaler
-        _loss_scale.check_scaler(self.context, scaler)
+        found = [x for x in jax.tree.leaves(state, is_leaf=is_state) if is_state(x)]
+        scaler = require_state(found[0] if len(found) == 1 else state).zero_scaler
+        check_scaler(self.context, scaler)
         loss = at_least_float32(jnp.asarray(loss))
-        return loss * jnp.asarray(_loss_scale.scale_of(scaler), jnp.result_type(loss, 1.0))
+        return loss * jnp.asarray(scale_of(scaler), jnp.result_type(loss, 1.0))
 
 
-def engine_of(tx: Any) -> Engine:
-    """The engine is found through `init`, so it survives JAX taking the tuple apart."""
-    engine = getattr(getattr(tx, "init", None), "__self__", None)
-    if not isinstance(engine, Engine):
+def wrapped_of(tx: Any) -> Wrapped:
+    """It is found through `init`, so it survives JAX taking the tuple apart."""
+    wrapped = getattr(getattr(tx, "init", None), "__self__", None)
+    if not isinstance(wrapped, Wrapped):
         raise TypeError(
             f"tx is a {type(tx).__name__}, not what jaxzero.zero returned. Wrap the whole "
             "optimizer: jaxzero.zero(optax.chain(...), axis_name)."
         )
-    return engine
+    return wrapped
 
 
 def zero(
@@ -133,6 +155,7 @@ def zero(
     replica_axis: str | tuple[str, ...] | None = None,
     loss_scale: float | Literal["dynamic"] | DynamicLossScale | None = None,
     skip_nonfinite: bool | None = None,
+    param_specs: Specs | Callable[[Params], Specs] = None,
 ) -> ZeroTransformation:
     """Keeps one N-th of an optimizer's state on each of N devices.
 
@@ -140,10 +163,10 @@ def zero(
     combined gradient. Inside `pmap` or `shard_map`, give it each device's own gradients. Under
     plain `jit`, give it the global ones.
 
-    Wrap the whole optimizer, as in `zero(chain(clip, adamw), ...)`. It is a valid link of an outer
-    chain, but cannot see its neighbours. Earlier links get unreduced gradients, so an outer clip is
-    per device and an outer `apply_if_finite` can branch differently on each. Later links get
-    rounded differences, so 16-bit weights lose the benefit of their masters.
+    Wrap the whole optimizer, as in `zero(chain(clip, adamw), ...)`. It is valid in an outer chain,
+    but cannot see its neighbours. A transformation placed before `zero` gets unreduced gradients,
+    so an outer clip is per device and an outer `apply_if_finite` can branch differently on each.
+    One placed after it sees updates that are already rounded to bf16, so small ones are lost.
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxzero, optax
@@ -160,7 +183,7 @@ def zero(
         mesh: Needed only outside `pmap` and `shard_map`, and not under `jax.set_mesh`. An
             `AbstractMesh` serves for `jaxzero.plan`.
         stage: 1 all-reduces each gradient and keeps a slice. 2 reduces each bucket with one
-            `psum_scatter`. 3 also keeps the parameters as shares; see `shard_params`.
+            `psum_scatter`. 3 also keeps the parameters as shards; see `shard_params`.
         group_bucket_size: The most elements in one grouped collective, in both directions. 0 or 1
             groups nothing, and "auto" is the measured best for the backend. Results do not depend
             on it.
@@ -169,10 +192,14 @@ def zero(
         transport: "all_to_all" sends gradients in their own dtype and sums them on arrival, which
             halves the bytes of 16-bit ones. Stage 1 does not use it.
         replica_axis: A second data-parallel axis, over which gradients are reduced and the state is
-            repeated.
+            replicated.
         loss_scale: For float16: a number, "dynamic" or a `DynamicLossScale`.
         skip_nonfinite: Whether every device skips a step whose gradients hold inf or NaN. It is on
             by default with a loss scale, and off without.
+        param_specs: How the model itself shards its parameters: a tree of `PartitionSpec`s, a
+            prefix of one, or a function from the parameters to one. A model axis is tensor
+            parallelism, and a data axis expert parallelism. By default, model axes are read from
+            the arrays that `init` or `shard_params` is given.
     """
     if not (callable(getattr(optimizer, "init", None)) and hasattr(optimizer, "update")):
         raise TypeError(
@@ -194,6 +221,7 @@ def zero(
         replica_axis=replica_axis,
         loss_scale=loss_scale,
         skip_nonfinite=skip_nonfinite,
+        param_specs=param_specs,
     )
-    engine = Engine(optimizer, context)
-    return ZeroTransformation(engine.init, engine.update)
+    wrapped = Wrapped(optax.with_extra_args_support(optimizer), context)
+    return ZeroTransformation(MethodType(init.init, wrapped), MethodType(update.update, wrapped))

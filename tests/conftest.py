@@ -1,10 +1,14 @@
+import gc
 import os
 
 import jax
 from hypothesis import HealthCheck, Phase, settings
 
 # The tests spend their time compiling. This spares LLVM's passes, and leaves XLA's own as they are.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+FLAGS = ["--xla_backend_optimization_level=0", os.environ.get("XLA_FLAGS", "")]
+if jax.__version_info__ < (0, 11):  # It still has the older code generator, which is quicker.
+    FLAGS.insert(0, "--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join(FLAGS)
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS") or "cpu")
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 8)))
 # Tolerances are those of float32, which accelerators do not use for products unless told to.
@@ -21,3 +25,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# JAX's caches hold millions of objects, which a full collection would visit again and again.
+gc.set_threshold(50_000, 20, 100)

@@ -99,13 +99,14 @@ class Run:
             self.state = jax.pmap(tx.init, "data")(self.params)
             self.jitted = jax.pmap(apply, "data")
             return
-        self.params = jax.device_put(params, NamedSharding(mesh, P()))
+        self.params = tx.shard_params(jax.device_put(params, NamedSharding(mesh, P())))
         self.state = tx.init(self.params)
         specs = tx.partition_specs((self.params, self.state))
+        self.grad_specs = tmap(lambda spec: P(self.axes, *spec), specs[0])
         mapped = jax.shard_map(
             lambda p, s, g, extra: apply(p, s, tmap(lambda g: g[0], g), extra),
             mesh=mesh,
-            in_specs=(*specs, P(self.axes), P()),
+            in_specs=(*specs, self.grad_specs, P()),
             out_specs=specs,
             check_vma=place == "checked",
         )
@@ -117,7 +118,9 @@ class Run:
         elif self.place == "pmap":
             extra = tmap(lambda x: np.stack([x] * self.mesh.size), extra)
         else:
-            grads = jax.device_put(grads, NamedSharding(self.mesh, P(self.axes)))
+            grads = jax.device_put(
+                grads, tmap(lambda s: NamedSharding(self.mesh, s), self.grad_specs)
+            )
         return self.params, self.state, grads, extra
 
     def train(self, steps, extras=None):
@@ -189,6 +192,27 @@ def collectives(hlo, kind):
 
 def elements(hlo, kind):
     return sum(size for result in collectives(hlo, kind) for _, size in result)
+
+
+def group_size(line):
+    """The devices in one replica group, which HLO gives as lists or as axes of a mesh."""
+    if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", line):
+        return listed[1].count(",") + 1
+    if counted := re.search(r"replica_groups=\[\d+,(\d+)\]", line):
+        return int(counted[1])
+    mesh, axes = re.search(r"replica_groups=mesh\[(.*?)\].*? \{(.*?)\}", line).groups()
+    return math.prod(int(n) for name, n in re.findall(r"('\w+')=(\d+)", mesh) if name in axes)
+
+
+def bytes_sent(hlo, kind):
+    """What one device sends on a ring for the collectives of this kind."""
+    lines = [line for line in hlo.splitlines() if re.search(rf" {kind}(-start)?\(", line)]
+    total = 0
+    for line, result in zip(lines, collectives(hlo, kind), strict=True):
+        n = group_size(line)
+        nbytes = sum(int(re.sub(r"\D", "", dtype)) // 8 * size for dtype, size in result)
+        total += nbytes * (n - 1) / n * {"reduce-scatter": n, "all-reduce": 2}.get(kind, 1)
+    return total
 
 
 def device_bytes(tree):

@@ -139,10 +139,10 @@ def test_other_extras_are_refused_before_writing(run, tmp_path, bad):
     assert not (tmp_path / "new").exists()
 
 
-def test_a_share_is_refused_as_an_extra(run, tmp_path):
-    shares = jaxzero.zero(optax.sgd(1), "data", mesh=mesh_of(), stage=3).shard_params(PARAMS)
-    with pytest.raises(TypeError, match=r"extra\['ema'\].* is a share.*tx\.gather"):
-        saved(run, tmp_path, extra={"ema": shares})
+def test_a_shard_is_refused_as_an_extra(run, tmp_path):
+    shards = jaxzero.zero(optax.sgd(1), "data", mesh=mesh_of(), stage=3).shard_params(PARAMS)
+    with pytest.raises(TypeError, match=r"extra\['ema'\].* is a shard.*tx\.gather"):
+        saved(run, tmp_path, extra={"ema": shards})
 
 
 def test_plain_orbax_reads_true_shapes(run, folder):

@@ -1,5 +1,8 @@
 """What optax users do with a state works on ours, or fails with an error that names `unshard`."""
 
+import operator
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -62,7 +65,7 @@ def test_what_walks_the_tree_is_sent_to_unshard(params):
 def test_schedule_free_eval_params(params):
     run, weights, state = both(optax.contrib.schedule_free_sgd(0.1), params)
     evaluate = optax.contrib.schedule_free_eval_params
-    if params is PADDED:
+    if params is not EVEN:
         with pytest.raises(ValueError, match="unshard"):
             evaluate(run.state, run.whole.masters)
     else:
@@ -82,6 +85,30 @@ def test_hyperparameters_are_read_and_set_in_place():
     run.state[1].inner_state.hyperparams["learning_rate"] = jnp.float32(2)
     assert run.train([np.ones((4, 3), bf16)]).weights.tolist() == [-2] * 3
     assert run.state[1].notfinite_count == 0
+
+
+@pytest.mark.parametrize("params", [PADDED, FUSED], ids=["padded", "fused"])
+def test_an_edit_takes_effect_or_is_refused(params):
+    def sgd(learning_rate, table):
+        return optax.sgd(learning_rate, momentum=0.5)
+
+    inner = optax.inject_hyperparams(sgd)(1.0, table=jnp.ones(3))
+    run = Run(optax.partition({"all": inner}, lambda p: tmap(lambda _: "all", p)), params)
+    injected = run.state.inner_states["all"].inner_state
+    injected.hyperparams["learning_rate"] = jnp.float32(0)
+    assert optax.tree.get(run.state, type(injected).__name__).hyperparams["table"].shape == (3,)
+    momentum = injected.inner_state[0].trace
+    for use in (
+        lambda: operator.setitem(momentum, 0, 0),
+        lambda: operator.setitem(run.state.inner_states, "all", ()),
+        lambda: momentum == 0,
+        lambda: momentum.max(),
+        lambda: optax.tree.norm(momentum),
+    ):
+        with pytest.raises(ValueError, match="unshard"):
+            use()
+    run.state = run.state._replace(inner_states=run.state.inner_states)
+    assert_same_bits(run.train(random_grads(params, 4, steps=1)).weights, params)
 
 
 def test_fields_are_read_and_replaced():
@@ -122,6 +149,22 @@ def test_examples_of_keyword_arguments_spare_frozen_weights_their_masters(tmp_pa
     assert_same_bits(jaxzero.checkpoint.restore(tmp_path, tx, params).state, state)
 
 
+def test_a_restored_state_is_fused_like_the_first(tmp_path):
+    def update(updates, state, params, *, rate=0):
+        return optax.tree.scale(1 / rate, updates), state
+
+    optimizer = optax.chain(
+        optax.trace(0.5), optax.GradientTransformationExtraArgs(lambda _: (), update)
+    )
+    tx = jaxzero.zero(optimizer, "data", mesh=mesh_of())
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        assert not tx.init(FUSED).zero_fused
+    state = tx.init(FUSED, rate=2.0)
+    jaxzero.checkpoint.save(tmp_path, 1, tx, FUSED, state)
+    assert state.zero_fused
+    assert_same_bits(jaxzero.checkpoint.restore(tmp_path, tx, FUSED).state, state)
+
+
 def test_without_examples_there_is_a_warning():
     tx, params = needs_a_rate()
     with pytest.warns(UserWarning, match=r"'lr'.*tx\.init\(params, lr=0\.1\)"):
@@ -142,3 +185,12 @@ def test_the_loss_is_offered_whatever_the_error_says():
     tx, w = jaxzero.zero(optimizer, "data", mesh=mesh_of()), np.ones(1, bf16)
     step = jaxzero.train_step(lambda w, x: 2 * w.sum(), tx)
     assert step(w, tx.init(w), np.ones(4))[0].item() == -3
+
+
+def test_an_unsharded_state_that_an_earlier_release_pickled():
+    whole = jaxzero.Unsharded(np.ones(2), (), jaxzero.LossScaleState(8.0, 1, 0))
+    old = pickle.dumps(whole, protocol=0)
+    for module, name in [(b"_unshard", b"Unsharded"), (b"_loss_scale", b"LossScaleState")]:
+        assert b"jaxzero\n" + name in old
+        old = old.replace(b"jaxzero\n" + name, b"jaxzero.%s\n%s" % (module, name))
+    assert_same_bits(pickle.loads(old), whole)

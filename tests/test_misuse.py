@@ -1,7 +1,9 @@
 """Natural things to write that would go wrong quietly, were they not handled or refused."""
 
+import array
 import dataclasses
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from harness import assert_same_bits, mesh_of, tmap
 
 import jaxzero
 from jaxzero import checkpoint
+from jaxzero._core.snapshot import snapshot
 
 BATCH = np.ones((4, 3), np.float32)
 
@@ -21,7 +24,7 @@ def sharded(optimizer=None, **settings):
 
 
 @pytest.mark.parametrize("where", ["before the gather", "in a scan", "in aux"])
-def test_computing_with_a_share_is_refused(where):
+def test_computing_with_a_shard_is_refused(where):
     tx = sharded(stage=3)
     params = tx.shard_params({"w": np.ones((2, 8), np.float32)}, stacked=True)
 
@@ -37,7 +40,7 @@ def test_computing_with_a_share_is_refused(where):
         jaxzero.train_step(loss, tx, has_aux=True).trace(params, tx.init(params), BATCH)
 
 
-def test_a_cast_of_shares_stands_or_is_refused():
+def test_a_cast_of_shards_stands_or_is_refused():
     tx = sharded(stage=3)
     params = tx.shard_params(np.ones(8, np.float32))
     narrow = optax.tree.cast(params, jnp.bfloat16)
@@ -48,7 +51,7 @@ def test_a_cast_of_shares_stands_or_is_refused():
         tx.step(params, tx.init(params), narrow)
 
 
-def test_a_stacked_moment_is_not_read_or_set_in_part():
+def test_a_fused_moment_is_not_read_or_set_in_part():
     tx, params = sharded(optax.inject_hyperparams(optax.adam)(0.5)), [np.ones(4, np.float32)] * 8
     state = tx.init(params)
     assert optax.tree_utils.tree_get(state, "learning_rate") == 0.5
@@ -126,3 +129,13 @@ def test_an_input_that_changes_in_place_is_seen_and_else_compiles_once(passed):
     assert call() == 3
     settings.more["offsets"][1] = 4
     assert (call(), call(), len(traces)) == (7, 7, 3)
+
+
+def test_a_snapshot_sees_every_kind_of_change(monkeypatch):
+    table, numbers = {"scale": 1}, array.array("f", [1])
+    objects = [Settings(1), types.MappingProxyType(table), table.get, numbers]
+    before = list(map(snapshot, objects))
+    assert list(map(snapshot, objects)) == before
+    monkeypatch.setattr(Settings, "inherited", 2, raising=False)
+    table["scale"] = numbers[0] = 2
+    assert all(snapshot(x) != old for x, old in zip(objects, before, strict=True))

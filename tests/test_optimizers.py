@@ -1,6 +1,7 @@
 """Every optimizer of the installed optax equals itself when sharded."""
 
 import inspect
+import os
 
 import jax
 import jax.numpy as jnp
@@ -44,15 +45,19 @@ RECORDERS = (
 )  # Their states change structure at the first update.
 
 
+def extras_for(name):
+    takes_value = any(word in name for word in ("polyak", "momo", "plateau"))
+    return [{"value": np.float32(3 + i)} if takes_value else {} for i in range(4)]
+
+
 @pytest.mark.filterwarnings(
     "ignore:.*(optimistic_adam|inject_stateful_hyperparams).* is deprecated"
 )
 @pytest.mark.parametrize("name", sorted(set(CATALOGUE) - set(REFUSED) - CALL_THE_LOSS))
-def test_equals_plain_optax_and_stays_on_shares(name):
+def test_equals_plain_optax_and_stays_on_shards(name):
     optimizer, params = CATALOGUE[name](), random_tree(PADDED, bf16)
     steps = random_grads(params, 4, steps=4)
-    takes_value = any(word in name for word in ("polyak", "momo", "plateau"))
-    extras = [{"value": np.float32(3 + i)} if takes_value else {} for i in range(4)]
+    extras = extras_for(name)
     run = Run(optimizer, params, "jit" if name in RECORDERS else "checked")
     before = types_of(run.state)
     if name not in RECORDERS:
@@ -63,6 +68,27 @@ def test_equals_plain_optax_and_stays_on_shares(name):
         assert others <= SMALL_GATHERS.get(name, 0) or any(word in name for word in MAY_GATHER)
     assert_like_optax(run, optimizer, params, steps, extras, tolerance=2e-4)
     assert types_of(run.state) == before or name in RECORDERS
+
+
+@pytest.mark.filterwarnings(
+    "ignore:.*(optimistic_adam|inject_stateful_hyperparams).* is deprecated"
+)
+@pytest.mark.parametrize("name", sorted(set(CATALOGUE) - set(REFUSED) - CALL_THE_LOSS))
+def test_equals_plain_optax_on_a_mesh_with_a_model_axis(name):
+    """ZeRO's split is padded on each leaf, and on the vector it falls within the model's.
+
+    An optimizer that sends nothing of its own works element by element, whatever the sharding. One
+    of those is run, and with JAXZERO_CATALOGUE=all every one.
+    """
+    specs = {"matrix": P(None, "model"), "tensor": P(None, None, "model"), "vector": P("model")}
+    optimizer, params = CATALOGUE[name](), random_tree({**PADDED, "vector": (10,)}, bf16)
+    steps, mesh = random_grads(params, 4, steps=4), mesh_of(data=4, model=2)
+    plan = jaxzero.plan(jaxzero.zero(optimizer, "data", mesh=mesh, param_specs=specs), params)
+    is_elementwise = {sent.purpose for sent in plan.collectives} <= {"gradients", "parameters"}
+    if is_elementwise and name != "adamw" and os.environ.get("JAXZERO_CATALOGUE") != "all":
+        pytest.skip("works element by element, as adamw does")
+    run = Run(optimizer, params, "jit" if name in RECORDERS else "checked", mesh, param_specs=specs)
+    assert_like_optax(run, optimizer, params, steps, extras_for(name), tolerance=2e-4)
 
 
 def test_no_optimizer_escapes_discovery():
@@ -137,7 +163,7 @@ def test_adafactor_is_factored():
     assert (factored.v_row["w"].shape, factored.v_col["w"].shape) == ((128,), (256,))
 
 
-def test_multisteps_accumulates_in_shares():
+def test_multisteps_accumulates_in_shards():
     params, optimizer = random_tree({"w": (8, 8)}, bf16), optax.MultiSteps(optax.adamw(0.1), 2)
     run = Run(optimizer, params, use="update")
     before = types_of(run.state)
@@ -153,7 +179,7 @@ def test_one_bad_device_makes_all_skip_in_apply_if_finite():
     assert_like_optax(Run(optimizer, params), optimizer, params, steps)
 
 
-def test_a_weight_average_is_stored_in_shares_and_read_whole():
+def test_a_weight_average_is_stored_in_shards_and_read_whole():
     def update(updates, average, params):
         return updates, optax.incremental_update(optax.apply_updates(params, updates), average, 0.5)
 

@@ -1,7 +1,8 @@
-"""Random programs give the same on shares as on whole arrays, with NaN in the padding."""
+"""Random programs give the same on shards as on whole arrays, with NaN in the padding."""
 
 import inspect
 import itertools
+import os
 import random
 import warnings
 
@@ -12,10 +13,12 @@ import pytest
 from harness import mesh_of
 from jax import lax
 from jax.extend.core import Primitive
+from jax.sharding import PartitionSpec as P
 
 from jaxzero import DistContext, _partitioner
-from jaxzero._core.group import locate, spec_of
-from jaxzero._core.sharding import Split, Splitter
+from jaxzero._core.group import locate
+from jaxzero._core.shard import fill_padding, take_shard
+from jaxzero._core.sharding import Sharding, Split, axes_of
 from jaxzero._partitioner.graph import ELEMENTWISE
 from jaxzero._partitioner.rules import RULES
 
@@ -141,35 +144,39 @@ def random_program(seed):
     return program
 
 
-def scheduled(fn, arrays, axes, n):
+def by_zero(x, dim, n):
+    return Sharding(x.shape, (Split(True, ("data",), n, dim),))
+
+
+def scheduled(fn, arrays, shardings, mesh):
+    group = locate(DistContext("data", mesh=mesh))
     block, shapes = _partitioner.trace(fn, *arrays)
-    splitter = Splitter(n)
-    outputs = [splitter(x.shape, x.dtype) for x in shapes]
-    held = dict(zip(block.arguments, axes, strict=True))
-    return _partitioner.schedule(block, held, splitter, [x.axis for x in outputs]), outputs
+    outputs = [group.shard(Sharding(x.shape), x.dtype) for x in shapes]
+    held = {x: sharding.splits for x, sharding in zip(block.arguments, shardings, strict=True)}
+    return _partitioner.schedule(block, held, [x.splits for x in outputs]), outputs
 
 
-def partitioned(fn, arrays, axes, n, check):
-    mesh, (plan, outputs) = mesh_of(n), scheduled(fn, arrays, axes, n)
+def partitioned(fn, arrays, shardings, mesh, check):
+    plan, outputs = scheduled(fn, arrays, shardings, mesh)
 
-    def padded(x, axis):
-        out = np.full(
-            Split(x.shape, axis, n).padded_shape, np.nan if x.dtype.kind in "fc" else 1, x.dtype
-        )
-        out[tuple(map(slice, x.shape))] = x
-        return out
+    def on_device(*arrays):
+        shards = [
+            fill_padding(take_shard(x, s.splits), s, np.nan if x.dtype.kind in "fc" else 1)
+            for x, s in zip(arrays, shardings, strict=True)
+        ]
+        return _partitioner.evaluate(locate(DistContext("data")).per_device(), plan, shards)
 
-    run = jax.shard_map(
-        lambda *shares: _partitioner.evaluate(locate(DistContext("data")), plan, shares),
-        mesh=mesh,
-        in_specs=tuple(spec_of(("data",), axis) for axis in axes),
-        out_specs=[spec_of(("data",), split.axis) for split in outputs],
-        check_vma=check,
-    )
-    results = jax.jit(run)(*map(padded, arrays, axes))
-    return [
-        np.asarray(x)[tuple(map(slice, s.shape))] for x, s in zip(results, outputs, strict=True)
-    ]
+    out_specs = [x.spec for x in outputs]
+    run = jax.shard_map(on_device, mesh=mesh, in_specs=P(), out_specs=out_specs, check_vma=check)
+    pairs = zip(jax.jit(run)(*arrays), outputs, strict=True)
+    return [np.asarray(x)[tuple(map(slice, s.shape))] for x, s in pairs]
+
+
+def assert_same_on_shards(seed, arrays, shardings, mesh):
+    program = random_program(seed)
+    results = partitioned(program, arrays, shardings, mesh, check=seed % 4 > 0)
+    for actual, expected in zip(results, jax.jit(program)(*arrays), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=False)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -178,28 +185,51 @@ def test_a_random_program(seed):
     lengths = rng.choice([1, 2, 3, 4, 5, 6, 8], 3)
     shapes = [tuple(rng.choice(lengths, rank)) for rank in (2, 2, 1, 3)]
     arrays = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
-    axes = [int(rng.integers(x.ndim)) for x in arrays]
-    program = random_program(seed)
-    results = partitioned(program, arrays, axes, n=int(rng.integers(2, 5)), check=seed % 4 > 0)
-    for actual, expected in zip(results, jax.jit(program)(*arrays), strict=True):
-        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=False)
+    dims, n = [int(rng.integers(x.ndim)) for x in arrays], int(rng.integers(2, 5))
+    shardings = [by_zero(x, dim, n) for x, dim in zip(arrays, dims, strict=True)]
+    assert_same_on_shards(seed, arrays, shardings, mesh_of(n))
+
+
+@pytest.mark.parametrize("seed", range(100, 100 + int(os.environ.get("JAXZERO_PROGRAMS", 20))))
+def test_a_random_program_on_two_axes(seed):
+    """Each argument has a model split, an expert split or neither, and ZeRO's where it can."""
+    rng = np.random.default_rng(seed)
+    lengths, n = [int(x) for x in rng.choice([2, 3, 4, 6, 8], 3)], int(rng.choice([2, 2, 3]))
+    shapes = [tuple(map(int, rng.choice(lengths, rank))) for rank in (2, 2, 1, 3)]
+
+    def sharding(shape):
+        splits = []
+        for axis, size, chance in [("data", n, 0.25), ("model", 2, 0.8)]:
+            free = set(range(len(shape))) - {split.dim for split in splits}
+            even = [dim for dim in sorted(free) if shape[dim] % size == 0]
+            if even and rng.random() < chance:
+                splits.append(Split(False, (axis,), size, int(rng.choice(even))))
+        if "data" not in axes_of(splits):
+            splits.append(Split(True, ("data",), n, int(rng.integers(len(shape)))))
+        return Sharding(shape, tuple(splits))
+
+    arrays = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+    assert_same_on_shards(seed, arrays, list(map(sharding, shapes)), mesh_of(data=n, model=2))
 
 
 @pytest.mark.parametrize("position", range(4))
 def test_a_real_nan_reaches_every_reduction(position):
     x = np.arange(7, dtype=np.float32)
     x[2 * position] = np.nan
-    results = partitioned(lambda x: [x.max(), x.min(), x.sum()], [x], [0], n=4, check=True)
+    results = partitioned(
+        lambda x: [x.max(), x.min(), x.sum()], [x], [by_zero(x, 0, 4)], mesh_of(4), True
+    )
     assert np.isnan(results).all()
 
 
-def assert_runs_on_shards(fn, arrays, axes, check=True):
+def assert_runs_on_shards(fn, arrays, dim, check=True):
     """Checks the results, and returns the primitives that were given shards."""
-    results = partitioned(fn, arrays, axes, n=2, check=check)
+    arguments = fn, arrays, [by_zero(x, dim, 2) for x in arrays], mesh_of(2)
+    results = partitioned(*arguments, check)
     for actual, expected in zip(results, jax.jit(fn)(*arrays), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
-    tasks = [task for wave in scheduled(fn, arrays, axes, 2)[0].waves for task in wave.tasks]
-    return {task.op.name for task in tasks if any(axis is not None for _, axis in task.takes)}
+    tasks = [task for wave in scheduled(*arguments)[0].waves for task in wave.tasks]
+    return {task.op.name for task in tasks if any(splits for _, splits in task.operands)}
 
 
 def test_every_rule_for_shapes_fires_and_is_right():
@@ -207,7 +237,7 @@ def test_every_rule_for_shapes_fires_and_is_right():
         return [fn(x, axis) for fn in ALONG_AN_AXIS for axis in (0, 2)]
 
     x = np.random.default_rng(0).normal(size=(3, 5, 3)).astype(np.float32)
-    assert set(RULES) - ELEMENTWISE - assert_runs_on_shards(program, [x], [1]) == set()
+    assert set(RULES) - ELEMENTWISE - assert_runs_on_shards(program, [x], 1) == set()
 
 
 RNG = np.random.default_rng(0)
@@ -266,6 +296,6 @@ def test_every_elementwise_primitive_of_this_jax_has_a_rule_that_fires():
     arrays = [x for three in OPERANDS.values() for x in three]
     installed = {p.name for _, p in inspect.getmembers(lax) if isinstance(p, Primitive)}
     # JAX 0.10 cannot lower igamma for values that are typed as varying.
-    fired = assert_runs_on_shards(program, arrays, [0] * 9, check=False)
+    fired = assert_runs_on_shards(program, arrays, 0, check=False)
     assert (ELEMENTWISE & installed) - fired - broken == set()
     assert ELEMENTWISE - fired == set() or jax.__version_info__ < (0, 12)

@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from harness import Run, collectives, device_bytes, mesh_of, random_grads, random_tree
+from harness import Run, bytes_sent, collectives, device_bytes, mesh_of, random_grads, random_tree
 from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
 
 import jaxzero
 from benchmarks.trees import gpt_shapes, llama_shapes
@@ -50,9 +51,9 @@ def test_it_agrees_with_the_compiled_step(optimizer, settings):
 
 def test_stage_3_holds_what_is_planned():
     tx = jaxzero.zero(optax.adam(1), "data", mesh=mesh_of(), stage=3)
-    shares, plan = tx.shard_params(PARAMS), jaxzero.plan(tx, PARAMS)
-    assert plan.bytes_per_device - plan.memory.gradients == device_bytes((shares, tx.init(shares)))
-    assert jaxzero.plan(tx, shares) == plan
+    shards, plan = tx.shard_params(PARAMS), jaxzero.plan(tx, PARAMS)
+    assert plan.bytes_per_device - plan.memory.gradients == device_bytes((shards, tx.init(shards)))
+    assert jaxzero.plan(tx, shards) == plan
 
 
 def test_the_figures_of_the_zero_paper():
@@ -83,3 +84,40 @@ def test_it_prints_fallbacks_with_their_leaves_as_text():
     assert "Activations are not counted" in str(plan)
     assert "<b>" not in plan._repr_html_()
     assert not planned(PARAMS, 4, optax.lamb(1)).fallbacks
+
+
+@pytest.mark.parametrize(
+    ("sizes", "settings"),
+    [
+        ({"data": 4}, {"stage": 3}),
+        ({"pod": 2, "data": 4}, {"stage": 2, "replica_axis": "pod"}),
+        ({"data": 2, "model": 4}, {"stage": 1, "param_specs": {"a": P("model"), "b": None}}),
+        (
+            {"pod": 2, "data": 2, "model": 2},
+            {"stage": 3, "replica_axis": "pod", "param_specs": P("model")},
+        ),
+        (
+            {"pod": 2, "data": 4},
+            {"stage": 3, "replica_axis": "pod", "param_specs": {"a": P("data"), "b": None}},
+        ),
+    ],
+    ids=str,
+)
+def test_it_agrees_with_a_compiled_train_step(sizes, settings):
+    """The loss sends nothing but one number across the model axis, so the rest is the plan's."""
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(1), optax.adafactor(1, min_dim_size_to_factor=2)
+    )
+    tx = jaxzero.zero(optimizer, "data", mesh=mesh_of(**sizes), **settings)
+    params = tx.shard_params(random_tree({"a": (64, 250), "b": (100, 120)}, bf16))
+    state, plan = tx.init(params), jaxzero.plan(tx, params)
+    assert plan.memory.parameters == device_bytes(params)
+    assert plan.memory.masters + plan.memory.optimizer_state == device_bytes(state)
+
+    layer = tx.layer(lambda p, x: sum(jnp.sin(w * x[0]).sum() for w in p.values()))
+    step = jaxzero.train_step(layer, tx)
+    hlo = step.lower(params, state, np.ones(8, bf16)).compile().as_text()
+    for kind in ("reduce-scatter", "all-gather", "all-reduce"):
+        planned = sum(c.wire_bytes for c in plan.collectives if c.kind == kind)
+        # The step also reports its loss and the gradient's norm.
+        assert planned == pytest.approx(bytes_sent(hlo, kind), abs=32 * (kind == "all-reduce"))

@@ -65,7 +65,7 @@ def uninterrupted(steps, size):
     return params
 
 
-def test_two_processes_of_two_devices_with_large_shares_and_three_that_resume(tmp_path):
+def test_two_processes_of_two_devices_with_large_shards_and_three_that_resume(tmp_path):
     folder, size = tmp_path / "run", 4 * 2**20 + 1
     tx = jaxzero.zero(worker.OPTIMIZER, "data", mesh=mesh_of(4))
     step, params = jaxzero.train_step(worker.loss, tx), worker.initial(size)
@@ -74,7 +74,7 @@ def test_two_processes_of_two_devices_with_large_shares_and_three_that_resume(tm
         params, state, _ = jax.block_until_ready(step(params, state, worker.batch(done)))
     assert_close(train(2, 2, folder, 2, size), params, 1e-6)
 
-    # Each process wrote about half of the bytes, in pieces of one share.
+    # Each process wrote about half of the bytes, in pieces of one shard.
     stored = folder / "2" / "state"
     written = [
         sum(p.stat().st_size for p in (stored / f"ocdbt.process_{i}").rglob("*")) for i in (0, 1)

@@ -124,13 +124,13 @@ def test_a_state_passed_with_the_wrong_specs(axis):
         step(PARAMS, tx.init(PARAMS), PARAMS)
 
 
-def test_unshard_refuses_a_lone_share():
+def test_unshard_refuses_a_lone_shard():
     run = Run(optax.adam(1), PARAMS, "pmap")
     lone = jax.tree.map(lambda x: np.asarray(x)[0], run.state)
     for tx in (adam(), run.tx):
-        with pytest.raises(ValueError, match="lone share"):
+        with pytest.raises(ValueError, match="lone shard"):
             tx.unshard(PARAMS, lone)
-    with pytest.raises(ValueError, match="lone share"):
+    with pytest.raises(ValueError, match="lone shard"):
         jax.pmap(run.tx.unshard, "data")(run.params, run.state)
 
 

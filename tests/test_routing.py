@@ -1,4 +1,4 @@
-"""However a model routes its stage-3 shares, the step is right or is refused."""
+"""However a model routes its stage-3 shards, the step is right or is refused."""
 
 import functools
 
@@ -147,7 +147,7 @@ def test_microbatches_add_up(model):
     assert_one_step_follows(loss)
 
 
-def test_one_scan_routes_each_share_in_its_own_way():
+def test_one_scan_routes_each_shard_in_its_own_way():
     def loss(layer, params, x):
         def body(carry, inputs):
             (x, total), (w, v, v_again, gain) = carry, inputs
@@ -183,19 +183,19 @@ def picked_in_a_later_turn(layer, x, w):
         lambda layer, x, w, key: lax.cond(x.sum() > 0, lambda: once(layer, x, w), lambda: x),
     ],
 )
-def test_devices_may_not_choose_shares_apart(model):
-    with pytest.raises(ValueError, match=r"share params\['w'\] by a value that comes from"):
+def test_devices_may_not_choose_shards_apart(model):
+    with pytest.raises(ValueError, match=r"shard params\['w'\] by a value that comes from"):
         trace_step(model)
 
 
-def test_devices_may_choose_a_share_together():
+def test_devices_may_choose_a_shard_together():
     traced = trace_step(
         lambda layer, x, w, key: picked(layer, x, w, lax.pmax(x.argmax() % 3, "data"))
     )
     assert traced.out_info[2].loss.shape == ()
 
 
-def test_a_loss_may_not_differentiate_at_shares():
+def test_a_loss_may_not_differentiate_at_shards():
     def model(layer, x, w, key):
         return once(layer, x, jax.grad(lambda w: once(layer, x, w).sum())(w))
 
@@ -205,15 +205,15 @@ def test_a_loss_may_not_differentiate_at_shares():
 
 def trace_step(model):
     tx = jaxzero.zero(optax.sgd(1.0), "data", mesh=mesh_of(), stage=3)
-    shares = tx.shard_params(PARAMS, stacked=True)
+    shards = tx.shard_params(PARAMS, stacked=True)
     step = jaxzero.train_step(lambda p, x, key: model(tx.layer, x, p["w"], key).mean(), tx)
-    return step.trace(shares, tx.init(shares), X, jax.random.key(0))
+    return step.trace(shards, tx.init(shards), X, jax.random.key(0))
 
 
 def assert_one_step_follows(loss):
     tx = jaxzero.zero(optax.sgd(1.0), "data", mesh=mesh_of(), stage=3)
-    shares = tx.shard_params(PARAMS, stacked=True)
+    shards = tx.shard_params(PARAMS, stacked=True)
     step = jaxzero.train_step(functools.partial(loss, tx.layer), tx, microbatches=2)
-    shares, _, _ = step(shares, tx.init(shares), X)
+    shards, _, _ = step(shards, tx.init(shards), X)
     grads = jax.jit(jax.grad(functools.partial(loss, lambda fn: fn)))(PARAMS, X)
-    assert_close(tx.gather(shares), tmap(jnp.subtract, PARAMS, grads))
+    assert_close(tx.gather(shards), tmap(jnp.subtract, PARAMS, grads))

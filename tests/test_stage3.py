@@ -1,4 +1,4 @@
-"""Parameters as shares."""
+"""Parameters as shards."""
 
 import jax
 import jax.numpy as jnp
@@ -56,22 +56,22 @@ def test_a_step_equals_plain_optax(place, scanned):
     params, mesh = STACK if scanned else listed(STACK), mesh_of(explicit=place == "explicit")
     tx = stage3(mesh=mesh)
 
-    def loss(shares, x):
-        return loss_of(tx.layer(block), shares, x)
+    def loss(shards, x):
+        return loss_of(tx.layer(block), shards, x)
 
-    def step(shares, state, x):
-        updates, state = tx.update(jax.grad(loss)(shares, x), state, shares)
-        return optax.apply_updates(shares, updates), state
+    def step(shards, state, x):
+        updates, state = tx.update(jax.grad(loss)(shards, x), state, shards)
+        return optax.apply_updates(shards, updates), state
 
     if place == "pmap":
-        shares = jax.pmap(lambda _: tx.shard_params(params, stacked=scanned), "data")(np.ones(4))
+        shards = jax.pmap(lambda _: tx.shard_params(params, stacked=scanned), "data")(np.ones(4))
         result = jax.pmap(step, "data")(
-            shares, jax.pmap(tx.init, "data")(shares), X.reshape(4, 2, 7)
+            shards, jax.pmap(tx.init, "data")(shards), X.reshape(4, 2, 7)
         )
     else:
-        shares = tx.shard_params(params, stacked=scanned)
-        state, x = tx.init(shares), jax.device_put(X, NamedSharding(mesh, P("data")))
-        specs = tx.partition_specs((shares, state))
+        shards = tx.shard_params(params, stacked=scanned)
+        state, x = tx.init(shards), jax.device_put(X, NamedSharding(mesh, P("data")))
+        specs = tx.partition_specs((shards, state))
         if place == "train_step":
             step = jaxzero.train_step(loss, tx, microbatches=2, weight_fn=len)
         elif "checked" in place:
@@ -80,7 +80,7 @@ def test_a_step_equals_plain_optax(place, scanned):
                 step, mesh=mesh, in_specs=in_specs, out_specs=specs, check_vma=check
             )
         with jax.set_mesh(mesh):
-            result = (step if place == "train_step" else jax.jit(step))(shares, state, x)[:2]
+            result = (step if place == "train_step" else jax.jit(step))(shards, state, x)[:2]
 
     grads = jax.jit(jax.grad(lambda p: loss_of(block, p, X)))(params)
     updates, state = OPTIMIZER.update(grads, OPTIMIZER.init(params))
@@ -97,15 +97,15 @@ def test_gather_inverts_shard_params(explicit):
         None,
     ]
     for given in (params, jax.device_put(params)):
-        shares = tx.shard_params(given)
-        assert device_bytes(shares) == 2 * (5 * 2 + 1) + 3
-        assert_same_bits(tx.gather(shares), params)
-    assert_same_bits(jax.jit(tx.gather)(shares), params)
+        shards = tx.shard_params(given)
+        assert device_bytes(shards) == 2 * (5 * 2 + 1) + 3
+        assert_same_bits(tx.gather(shards), params)
+    assert_same_bits(jax.jit(tx.gather)(shards), params)
     assert tx.gather(params) is params
 
 
 @pytest.mark.parametrize("explicit", [False, True])
-def test_a_model_is_initialised_straight_into_shares(explicit):
+def test_a_model_is_initialised_straight_into_shards(explicit):
     def init(key):
         return [jax.random.normal(k, (512, 512)) for k in jax.random.split(key, 16)]
 
@@ -120,18 +120,18 @@ def compiled_step(layers, scanned=True, width=256, optimizer=OPTIMIZER, microbat
     tx = stage3(optimizer, mesh_of(8))
     shapes = {"w": (width, width), "b": (width,), "gain": (width,)}
     one = {name: jax.ShapeDtypeStruct((layers,) * scanned + s, bf16) for name, s in shapes.items()}
-    shares = tx.shard_params(one if scanned else [one] * layers, stacked=scanned)
+    shards = tx.shard_params(one if scanned else [one] * layers, stacked=scanned)
     step = jaxzero.train_step(
         lambda p, x: loss_of(tx.layer(block), p, x), tx, microbatches=microbatches
     )
     lowered = step.lower(
-        shares, jax.eval_shape(tx.init, shares), np.ones((8 * microbatches, width), bf16)
+        shards, jax.eval_shape(tx.init, shards), np.ones((8 * microbatches, width), bf16)
     )
     return lowered.compile()
 
 
 @pytest.mark.parametrize("scanned", [False, True])
-def test_memory_grows_by_shares_and_not_by_layers(scanned, request):
+def test_memory_grows_by_shards_and_not_by_layers(scanned, request):
     if not scanned and jax.__version_info__ < (0, 11):
         reason = "That CPU compiler schedules a list of layers without regard to remat's barriers."
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
@@ -162,13 +162,13 @@ def test_stopping_one_layers_gradient_leaves_the_others():
         return loss_of(layer, [a, b, lax.stop_gradient(c), d], x)
 
     tx, params = stage3(optax.sgd(1)), listed(STACK)
-    shares = tx.shard_params(params)
+    shards = tx.shard_params(params)
     step = jaxzero.train_step(lambda p, x: loss(tx.layer(block), p, x), tx)
     grads = jax.jit(jax.grad(lambda p: loss(block, p, X)))(params)
-    assert_close(tx.gather(step(shares, tx.init(shares), X)[0]), tmap(jnp.subtract, params, grads))
+    assert_close(tx.gather(step(shards, tx.init(shards), X)[0]), tmap(jnp.subtract, params, grads))
 
 
-def test_a_frozen_share_is_not_reduced():
+def test_a_frozen_shard_is_not_reduced():
     lora = optax.selective_transform(
         optax.adam(1), freeze_mask={"w": True, "b": False, "gain": False}
     )
@@ -188,32 +188,32 @@ def test_a_frozen_share_is_not_reduced():
         jnp.asarray,
     ],
 )
-def test_a_share_cannot_be_used_ungathered(use):
+def test_a_shard_cannot_be_used_ungathered(use):
     with pytest.raises(TypeError, match=r"tx\.gather"):
         use(stage3().shard_params(STACK["w"][0]))
 
 
-def test_a_loss_cannot_reach_into_a_share():
+def test_a_loss_cannot_reach_into_a_shard():
     tx = stage3()
-    shares = tx.shard_params(STACK, stacked=True)
+    shards = tx.shard_params(STACK, stacked=True)
 
     def loss(params, x):
         return loss_of(tx.layer(block), params, x) + optax.tree.norm(params["b"])
 
     with pytest.raises(TypeError, match=r"uses params\['b'\] without gathering"):
-        jaxzero.train_step(loss, tx)(shares, tx.init(shares), X)
+        jaxzero.train_step(loss, tx)(shards, tx.init(shards), X)
 
 
 def test_other_mistakes():
     tx = stage3()
-    shares = tx.shard_params(STACK)
+    shards = tx.shard_params(STACK)
     with pytest.raises(ValueError, match="stacked=mask"):
-        loss_of(tx.layer(block), {"w": shares["w"]}, X)
+        loss_of(tx.layer(block), {"w": shards["w"]}, X)
     with pytest.raises(ValueError, match="stacked does not match"):
         tx.shard_params(STACK, stacked={"w": True})
     with pytest.raises(ValueError, match="shard_params"):
         tx.step(STACK, tx.init(STACK), STACK)
-    with pytest.raises(ValueError, match="already holds shares"):
-        tx.shard_params(shares)
-    with pytest.raises(ValueError, match="share for N=4"):
-        stage3(mesh=mesh_of(2)).gather(shares)
+    with pytest.raises(ValueError, match="already holds shards"):
+        tx.shard_params(shards)
+    with pytest.raises(ValueError, match="shard for N=4"):
+        stage3(mesh=mesh_of(2)).gather(shards)

@@ -175,7 +175,7 @@ def test_scale_loss_in_a_hand_written_step(use):
 
 
 @every_stage
-def test_replicas_share_a_state_and_only_shares_cross_between_them(stage):
+def test_replicas_share_a_state_and_only_shards_cross_between_them(stage):
     mesh, params = mesh_of(pod=2, data=2), np.zeros(64, np.float32)
     train = Trainer(optax.sgd(1, momentum=0.9), params, mesh=mesh, stage=stage, replica_axis="pod")
     batch = np.tile(column(1, 2, 3, 6), 64)

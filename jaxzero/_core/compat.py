@@ -1,14 +1,16 @@
 """The parts of JAX that differ between releases, or are likely to."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh
+
+NO_MESH = AbstractMesh((), ())
 
 
 def varying_axes(x: Any) -> frozenset[str]:
@@ -54,7 +56,7 @@ if jax.__version_info__ >= (0, 11):  # There an unreduced array wraps a varying 
     )
 
 
-def is_typed_as_split(x: Any) -> bool:
+def is_typed_as_sharded(x: Any) -> bool:
     return any(jax.typeof(x).sharding.spec.partitions)
 
 
@@ -92,22 +94,8 @@ def scan_operands(eqn: JaxprEqn) -> tuple[int, int]:
     return unsliced(eqn.invars, body.invars) - carries, carries
 
 
-def after(x: Any, earlier: Any, platform: str) -> tuple[Any, Any]:
-    """`(x, earlier)`, where the compiler cannot use `x` before `earlier` has been computed."""
-    if platform != "cpu" or jax.__version_info__ >= (0, 11):
-        return lax.optimization_barrier((x, earlier))
-    # That CPU compiler drops barriers before it schedules, but keeps a condition that never holds.
-    floats = [
-        a for a in jax.tree.leaves(earlier) if a.size and jnp.issubdtype(a.dtype, jnp.floating)
-    ]
-    if not floats:
-        return x, earlier
-    first = floats[0]  # One element will do, but an array that is typed as split gives none.
-    sample = first if is_typed_as_split(first) else first[(0,) * first.ndim]
-    never = jnp.any(sample > jnp.inf)
-
-    def held_back(a: jax.Array) -> jax.Array:
-        is_float = jnp.issubdtype(a.dtype, jnp.floating)
-        return jnp.where(never, jnp.zeros((), a.dtype), a) if is_float else a
-
-    return jax.tree.map(held_back, x), earlier
+@contextlib.contextmanager
+def tracing_on(mesh: AbstractMesh) -> Iterator[None]:
+    """`use_abstract_mesh`, which by itself refuses a mesh of another size than the current one."""
+    with jax.sharding.use_abstract_mesh(NO_MESH), jax.sharding.use_abstract_mesh(mesh):
+        yield

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
-Axes = tuple[str, ...]
+from jaxzero._core.types import Axes, Specs
 
 DEFAULT_BUCKET_SIZE = 5_000_000_000
 _FLOAT32 = jnp.finfo(jnp.float32)
@@ -81,6 +81,7 @@ class DistContext:
     replica_axis: str | Axes | None = None
     loss_scale: float | Literal["dynamic"] | DynamicLossScale | None = None
     skip_nonfinite: bool | None = None
+    param_specs: Specs = dataclasses.field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         self._check_axes()
@@ -89,12 +90,12 @@ class DistContext:
 
     @property
     def shard_axes(self) -> Axes:
-        """The axes that the state is split over."""
+        """The axes that the state is sharded over."""
         return _as_axes(self.axis_name)
 
     @property
     def replica_axes(self) -> Axes:
-        """The data-parallel axes that the state is repeated over."""
+        """The data-parallel axes that the state is replicated over."""
         return _as_axes(self.replica_axis)
 
     @property

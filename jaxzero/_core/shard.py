@@ -1,4 +1,4 @@
-"""An array that knows it is one part of a larger one."""
+"""An array that knows it is one part of a larger one, and the ways to cut and pad such parts."""
 
 import dataclasses
 from typing import Any, NoReturn, Self, TypeVar, dataclass_transform
@@ -9,16 +9,17 @@ from jax import lax
 
 from jaxzero._core.compat import varying_axes
 from jaxzero._core.group import Group
-from jaxzero._core.sharding import Shape, Split, replace_at
+from jaxzero._core.sharding import Sharding, Split, Splits, others, shifted
+from jaxzero._core.types import DType, Shape
 
 T = TypeVar("T")
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
-def share_node(cls: type[T]) -> type[T]:
-    """Makes a `Share` class a pytree node, of which only the arrays are children."""
+def shard_node(cls: type[T]) -> type[T]:
+    """Makes a `Shard` class a pytree node, of which only the arrays are children."""
     node: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)
-    static = ["axis", "length", "n", "dtype"]
+    static = ["splits", "lengths", "dtype", "hint"]
     children = [field.name for field in dataclasses.fields(node) if field.name not in static]
     return jax.tree_util.register_dataclass(node, children, static)
 
@@ -40,109 +41,155 @@ class NotAnArray:
     T = mT = at = property(_refuse)
 
 
-@share_node
-class Share(NotAnArray):
-    """One device's share inside a mapped function, and all of them side by side outside.
+@dataclasses.dataclass(frozen=True)
+class _Hint:
+    """The splits of a `refined` sharding. All hints are equal."""
 
-    The split `axis` counts from the end, so a share stays valid when `lax.scan` slices its first
-    axis or `pmap` adds one. `dtype` is that of the whole array, which a wider view keeps.
+    splits: Splits = dataclasses.field(compare=False)
+
+
+def _from_the_end(sharding: Sharding) -> tuple[Splits, tuple[int, ...]]:
+    splits = tuple(split.at(split.dim - len(sharding.shape)) for split in sharding.splits)
+    return splits, tuple(sharding.shape[split.dim] for split in splits)
+
+
+@shard_node
+class Shard(NotAnArray):
+    """One device's shard inside a mapped function, and all of them side by side outside.
+
+    Attributes:
+        data: The array.
+        splits: Their dimensions count from the end, so that a shard stays valid when `lax.scan`
+            slices its first dimension or `pmap` adds one.
+        lengths: The true length of each split's dimension.
+        dtype: That of the parameter, which a float32 view of it remembers.
+        hint: See `Sharding.refined`.
     """
 
     data: Any
-    axis: int | None
-    length: int
-    n: int
-    dtype: Any
+    splits: Splits
+    lengths: tuple[int, ...]
+    dtype: DType
+    hint: _Hint
 
     @classmethod
-    def of(cls, data: Any, split: Split, dtype: Any = None) -> Self:
-        dtype = data.dtype if dtype is None else dtype
-        if split.axis is None:
-            return cls(data, None, 0, split.n, dtype)
-        return cls(data, split.axis - len(split.shape), split.shape[split.axis], split.n, dtype)
+    def of(cls, data: Any, sharding: Sharding) -> Self:
+        hint = _Hint(_from_the_end(sharding.refined)[0] if sharding.refined else ())
+        return cls(data, *_from_the_end(sharding), data.dtype, hint)
 
     @property
-    def split(self) -> Split:
-        shape = tuple(self.data.shape)
-        if self.axis is None:
-            return Split(shape, None, self.n)
-        axis = len(shape) + self.axis
-        if axis < 0:
+    def sharding(self) -> Sharding:
+        shape = list(self.data.shape)
+        if any(-split.dim > len(shape) for split in self.splits):
             raise ValueError(
-                "A share was indexed or scanned along the axis that it is split on. Mark the "
-                "leaves that hold a stack of layers: tx.shard_params(params, stacked=mask). Only "
-                "the first axis is a stack, so to nest scans, reshape a flat stack in the loss."
+                "A shard was indexed or scanned along a dimension that it is split on. Mark the "
+                "leaves that hold stacked layers: tx.shard_params(params, stacked=mask). That "
+                "protects the first dimension only, so to nest scans, reshape a flat stack in the "
+                "loss. Along a dimension that param_specs splits, call tx.gather first."
             )
-        return Split(replace_at(shape, axis, self.length), axis, self.n)
+        for split, length in zip(self.splits, self.lengths, strict=True):
+            shape[split.dim] = length
+        sharding = Sharding(tuple(shape), shifted(self.splits, len(shape)))
+        hinted = shifted(self.hint.splits, len(shape))
+        applies = hinted and len(hinted) == len(self.hint.splits)
+        return sharding.refined_to(Sharding(sharding.shape, hinted)) if applies else sharding
+
+    def resolved(self, group: Group) -> Self:
+        """This shard with the sharding that applies in `group`, to take into a mapped function."""
+        return dataclasses.replace(
+            self.of(self.data, group.resolve(self.sharding)), dtype=self.dtype
+        )
 
     @property
     def shape(self) -> Shape:
-        """The shape of the whole array."""
-        return self.split.shape
+        """The shape of the unsharded array."""
+        return self.sharding.shape
 
     @property
     def ndim(self) -> int:
         return self.data.ndim
 
-    def split_axes(self) -> list[int | None]:
-        return [self.split.axis]
+    def holding(self, data: Any) -> Self:
+        return dataclasses.replace(self, data=data)
+
+    def check_devices(self, group: Group, name: str) -> None:
+        """Refuses a shard that was made for other devices."""
+        sharding = self.sharding
+        for split, here in zip(sharding.splits, sharding.over(group.axes).splits, strict=True):
+            known = set(here.axes) <= set(group.mesh.axis_names)
+            n = group.size(here.axes) if known else 0
+            if n != split.n or not group.places_alike(split.axes, here.axes):
+                raise ValueError(
+                    f"{name} is a shard for N={split.n} devices along {split.axes}, but here there "
+                    f"are {n} along {here.axes}. Gather it with the optimizer that made it, and "
+                    "call shard_params on this one."
+                )
 
     def check_held_by(self, group: Group, name: str) -> None:
-        """Refuses a share that was made for other devices, or passed in with the wrong spec."""
-        wanted = self.split.share_shape if group.mapped else self.split.padded_shape
-        if self.n != group.n or self.data.shape != wanted:
+        """Also refuses a shard that was passed in with the wrong spec or type."""
+        self.check_devices(group, name)
+        sharding = self.sharding.over(group.axes)
+        if self.data.shape != group.local_shape(sharding):
             raise ValueError(
-                f"{name} is a share for N={self.n} devices and holds {self.data.shape}, but here "
-                f"N={group.n} and {wanted} is expected. Make it with this optimizer's "
-                "shard_params, and give shard_map tx.partition_specs(params) as its specs."
+                f"{name} is a shard of shape {self.data.shape}, but {group.local_shape(sharding)} "
+                "is expected here. Give shard_map tx.partition_specs(params) as its specs, and "
+                "declare any manual model axis in param_specs."
             )
-        repeated = group.context.replica_axes + (group.axes if self.axis is None else ())
-        if isinstance(self.data, jax.Array) and varying_axes(self.data) & set(repeated):
+        replicated = others(group.context.data_axes, sharding.axes)
+        if isinstance(self.data, jax.Array) and varying_axes(self.data) & set(replicated):
             raise ValueError(
-                f"{name} is a share that was cast to varying, so its gradient would be summed "
+                f"{name} is a shard that was cast to varying, so its gradient would be summed "
                 "twice. Leave out lax.pcast at stage 3: tx.gather does what is needed."
             )
 
     def refuse(self) -> NoReturn:
         raise TypeError(
-            "This parameter is a stage-3 share, which cannot be computed with. Get it whole with "
+            "This parameter is a stage-3 shard, which cannot be computed with. Get the array with "
             "tx.gather(params), or wrap the function that uses it in tx.layer."
         )
 
 
-def is_share(x: object) -> bool:
-    return isinstance(x, Share)
+def is_shard(x: object) -> bool:
+    return isinstance(x, Shard)
+
+
+def data_of(x: Any) -> Any:
+    """The array in `x`, which may be one itself."""
+    return x.data if is_shard(x) else x
 
 
 def pad(x: jax.Array, split: Split) -> jax.Array:
-    if not split.is_padded:
-        return x
-    return jnp.pad(x, [(0, b - a) for a, b in zip(split.shape, split.padded_shape, strict=True)])
+    """`x` with zeros appended, so that `split` divides it."""
+    missing = -x.shape[split.dim] % split.n
+    widths = [(0, missing * (dim == split.dim)) for dim in range(x.ndim)]
+    return jnp.pad(x, widths) if missing else x
 
 
-def unpad(x: jax.Array, split: Split) -> jax.Array:
-    return lax.slice(x, (0,) * x.ndim, split.shape) if split.is_padded else x
+def take_shard(x: jax.Array, splits: Splits) -> jax.Array:
+    """This device's part of `x` under each of `splits` in turn."""
+    for split in splits:
+        x, dim, index = pad(x, split), split.dim, lax.axis_index(split.axes)
+        rows = x.shape[dim] // split.n
+        if x.shape[dim] < 2**31:
+            x = lax.dynamic_slice_in_dim(x, index * rows, rows, dim, allow_negative_indices=False)
+        else:  # The offset would overflow int32, so count in shards.
+            x = x.reshape(*x.shape[:dim], split.n, rows, *x.shape[dim + 1 :])
+            x = lax.dynamic_index_in_dim(x, index, dim, keepdims=False)
+    return x
 
 
-def take_share(group: Group, x: jax.Array, split: Split) -> jax.Array:
-    """This device's share of an array that it holds whole."""
-    if split.axis is None:
-        return x
-    x, axis = pad(x, split), split.axis
-    if x.shape[axis] < 2**31:
-        start = group.index() * split.rows
-        return lax.dynamic_slice_in_dim(x, start, split.rows, axis, allow_negative_indices=False)
-    # The offset would overflow int32, so count in shares.
-    x = x.reshape(*x.shape[:axis], split.n, split.rows, *x.shape[axis + 1 :])
-    return lax.dynamic_index_in_dim(x, group.index(), axis, keepdims=False)
+def zero_shard(block: jax.Array, sharding: Sharding) -> jax.Array:
+    """This device's shard of the block that it holds."""
+    return take_shard(block, (sharding.zero,)) if sharding.zero else block
 
 
-def fill_padding(group: Group, share: jax.Array, split: Split, value: Any) -> jax.Array:
-    """Overwrites whatever part of this device's share lies beyond the array's end."""
-    if split.axis is None or not split.is_padded:
-        return share
-    full_shares, rest = divmod(split.shape[split.axis], split.rows)
-    index = group.index()
-    real_rows = jnp.where(index < full_shares, split.rows, jnp.where(index == full_shares, rest, 0))
-    row = lax.broadcasted_iota(real_rows.dtype, share.shape, split.axis)
-    return jnp.where(row < real_rows, share, jnp.asarray(value, share.dtype))
+def fill_padding(shard: jax.Array, sharding: Sharding, value: Any) -> jax.Array:
+    """Overwrites whatever part of this device's shard lies beyond the end of its block."""
+    split = sharding.zero
+    if split is None or not sharding.is_padded:
+        return shard
+    rows, index = shard.shape[split.dim], lax.axis_index(split.axes)
+    full_shards, rest = divmod(sharding.model.shard_shape[split.dim], rows)
+    real_rows = jnp.where(index < full_shards, rows, jnp.where(index == full_shards, rest, 0))
+    row = lax.broadcasted_iota(real_rows.dtype, shard.shape, split.dim)
+    return jnp.where(row < real_rows, shard, jnp.asarray(value, shard.dtype))

@@ -1,96 +1,205 @@
-"""How one array is divided among N devices. Arithmetic on shapes only."""
+"""How one array is divided among the devices of a mesh. Arithmetic on shapes only.
+
+An array is split in two steps. First come the model's own splits, from `param_specs`, which are
+always even and leave each device with a *block*. Then ZeRO splits one dimension of that block over
+the data axes that are still unused, padding it if need be, which leaves a *shard*.
+
+On a mesh of 2 (data) x 4 (model):
+
+    shape     the model's spec    block     shard     spec of the global array
+    (6, 8)    P(None, "model")    (6, 2)    (3, 2)    P("data", "model")
+    (8, 6)    P("model")          (2, 6)    (2, 3)    P("model", "data")
+    (5,)      P()                 (5,)      (3,)      P("data"), padded to 6
+    (8,)      P("model")          (2,)      (1,)      P(("data", "model")), interleaved
+
+In the last row both steps split one dimension. The global array then lists the shards by data index
+first, which is not the order of the true array's elements. In exchange, a `shard_map` over the data
+axes and a second one inside it over the model axes hand each device its own shard.
+"""
 
 import dataclasses
 import math
 from collections.abc import Iterable
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 
-Shape = tuple[int, ...]
+from jaxzero._core.types import Axes, Shape
+
+
+class Split(NamedTuple):
+    """Dimension `dim` is cut into `n` parts, one for each device along the mesh `axes`.
+
+    Splits sort in the order in which they are applied, so ZeRO's comes last.
+    """
+
+    by_zero: bool
+    axes: Axes
+    n: int
+    dim: int
+
+    def at(self, dim: int) -> "Split":
+        return Split(self.by_zero, self.axes, self.n, dim)
+
+
+Splits = tuple[Split, ...]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Split:
-    """An array of true `shape`, padded along `axis` and cut there into `n` equal shares.
+class Sharding:
+    """An array's true `shape` and its sorted `splits`. With none, the array is replicated.
 
-    With `axis=None` every device holds the whole array.
+    An undeclared Auto axis shows on a real array, but not under `jit` or `eval_shape`. What `init`
+    returns must not depend on that, so such an axis is only a hint. `refined` is the sharding with
+    it: of the same global array, and ignored when shardings are compared.
     """
 
     shape: Shape
-    axis: int | None
-    n: int
+    splits: Splits = ()
+    refined: "Sharding | None" = dataclasses.field(default=None, compare=False)
 
     @property
-    def rows(self) -> int:
-        """The length of one share along the split axis."""
-        assert self.axis is not None
-        return -(-self.shape[self.axis] // self.n)
+    def zero(self) -> Split | None:
+        """ZeRO's split. A scalar has none, and nor has an expert that uses every data axis."""
+        return self.splits[-1] if self.splits and self.splits[-1].by_zero else None
 
     @property
-    def share_shape(self) -> Shape:
-        return self.shape if self.axis is None else replace_at(self.shape, self.axis, self.rows)
+    def model(self) -> "Sharding":
+        """The sharding without ZeRO's split, under which a device holds its block."""
+        return Sharding(self.shape, self.splits[:-1]) if self.zero else self
+
+    @property
+    def axes(self) -> Axes:
+        return axes_of(self.splits)
+
+    @property
+    def spec(self) -> P:
+        entries: list[Axes] = [()] * max((split.dim + 1 for split in self.splits), default=0)
+        for split in self.splits:
+            entries[split.dim] = split.axes + entries[split.dim]
+        return P(*(entry or None for entry in entries))
+
+    @property
+    def shard_shape(self) -> Shape:
+        shape = list(self.shape)
+        for split in self.splits:
+            shape[split.dim] = -(-shape[split.dim] // split.n)
+        return tuple(shape)
 
     @property
     def padded_shape(self) -> Shape:
-        """The shape of all the shares side by side."""
-        if self.axis is None:
-            return self.shape
-        return replace_at(self.shape, self.axis, self.rows * self.n)
-
-    @property
-    def is_padded(self) -> bool:
-        return self.axis is not None and self.shape[self.axis] % self.n != 0
+        """The shape of the global array, which is all the shards side by side."""
+        shape = list(self.shard_shape)
+        for split in self.splits:
+            shape[split.dim] *= split.n
+        return tuple(shape)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
-    def share_size(self) -> int:
-        return math.prod(self.share_shape)
+    def shard_size(self) -> int:
+        return math.prod(self.shard_shape)
 
     @property
-    def padded_size(self) -> int:
-        return math.prod(self.padded_shape)
+    def is_padded(self) -> bool:
+        return self.padded_shape != self.shape
+
+    @property
+    def is_interleaved(self) -> bool:
+        dims = [split.dim for split in self.splits if split.n > 1]
+        return len(set(dims)) < len(dims)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the global array is the true array."""
+        return not (self.is_padded or self.is_interleaved)
+
+    def is_same_array(self, other: "Sharding") -> bool:
+        """Whether both have the same global array, which JAX can move from one to the other."""
+        in_order = not (self.is_interleaved or other.is_interleaved)
+        alike = (self.shape, self.padded_shape) == (other.shape, other.padded_shape)
+        return self == other or (in_order and alike)
+
+    def refined_to(self, refined: "Sharding") -> "Sharding":
+        """This sharding with `refined` as its hint, if that is the same array."""
+        is_hint = refined != self and self.is_same_array(refined)
+        return Sharding(self.shape, self.splits, refined if is_hint else None)
+
+    def without(self, split: Split) -> "Sharding":
+        return Sharding(self.shape, tuple(other for other in self.splits if other != split))
+
+    def only(self, split: Split) -> "Sharding":
+        """`split` alone, on what a device would hold without it."""
+        return Sharding(self.without(split).shard_shape, (split,))
+
+    def stacked(self, count: int) -> "Sharding":
+        """The sharding of `count` such arrays on a new first dimension."""
+        return Sharding((count, *self.shape), shifted(self.splits, 1))
+
+    def over(self, axes: Axes) -> "Sharding":
+        """The same shards, for an optimizer that calls its data axes `axes`."""
+        if self.zero is None:
+            return self
+        zero = self.zero._replace(axes=others(axes, self.model.axes))
+        refined = self.refined and self.refined.over(axes)
+        return Sharding(self.shape, (*self.model.splits, zero), refined)
+
+    def true_index(self, index: tuple[slice, ...]) -> tuple[slice, ...]:
+        """Where in the true array the shard at `index` of the global array lies."""
+        if self.zero is None or not self.is_interleaved:
+            return index
+        dim = self.zero.dim
+        rows, block = self.shard_shape[dim], self.model.shard_shape[dim]
+        shard, part = divmod(index[dim].start // rows, self.shape[dim] // block)
+        real = slice(part * block + shard * rows, part * block + min((shard + 1) * rows, block))
+        return replace_at(index, dim, real)
 
 
-def replace_at(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])
+def with_zero_split(model: Sharding, axes: Axes, n: int, first_dim: int = 0) -> Sharding:
+    """`model` with its block split over `axes` as well, on the dimension that wastes least.
 
-
-def best_split(shape: Shape, n: int, first_axis: int = 0) -> Split:
-    """Splits the first axis that `n` divides, or failing that the one that wastes least.
-
-    Padding makes the chosen axis the first that `n` divides, so the choice can be read back from
-    a padded shape.
+    Among equals, the first that the model does not split is taken. Padding makes the chosen
+    dimension the first that `n` divides, so the choice can be read back from a padded shape.
     """
-    axes = range(first_axis, len(shape))
-    if not axes or 0 in shape:
-        return Split(shape, None, n)
-    even = next((axis for axis in axes if shape[axis] % n == 0), None)
-    if even is not None:
-        return Split(shape, even, n)
-    return Split(shape, min(axes, key=lambda axis: Fraction(-shape[axis] % n, shape[axis])), n)
+    block, taken = model.shard_shape, {split.dim for split in model.splits}
+    dims = range(first_dim, len(block))
+    if not axes or not dims or 0 in block:
+        return model
+    dim = min(dims, key=lambda dim: (Fraction(-block[dim] % n, block[dim]), dim in taken))
+    return Sharding(model.shape, (*model.splits, Split(True, axes, n, dim)))
 
 
-class Splitter:
-    """Chooses splits so that arrays shaped like a parameter are split like it."""
-
-    def __init__(self, n: int, like: Iterable[Split] = ()) -> None:
-        self.n = n
-        self._chosen = {split.shape: split for split in like}
-
-    def __call__(self, shape: Shape, dtype: Any) -> Split:
-        # A random key is only ever used whole, whether it is typed or a few raw words.
-        if is_key(dtype) or (dtype == jnp.uint32 and math.prod(shape) <= 4):
-            return Split(shape, None, self.n)
-        if shape not in self._chosen:
-            self._chosen[shape] = best_split(shape, self.n)
-        return self._chosen[shape]
+def shifted(splits: Splits, offset: int) -> Splits:
+    """`splits` after `offset` dimensions are added in front. Those of removed ones are dropped."""
+    return tuple(split.at(split.dim + offset) for split in splits if split.dim + offset >= 0)
 
 
-def is_key(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+def axes_of(splits: Iterable[Split]) -> Axes:
+    return tuple(axis for split in splits for axis in split.axes)
+
+
+def others(axes: Iterable[str], excluded: Iterable[str]) -> Axes:
+    """`axes` without `excluded`, in their order."""
+    excluded = set(excluded)
+    return tuple(axis for axis in axes if axis not in excluded)
+
+
+def names_in(entry: Any) -> Axes:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def restricted(spec: P, axes: Iterable[str]) -> P:
+    """`spec` with no mesh axes but `axes`."""
+    axes = set(axes)
+    entries = [tuple(a for a in names_in(entry) if a in axes) or None for entry in spec.partitions]
+    while entries and entries[-1] is None:
+        entries.pop()
+    return P(*entries, unreduced=spec.unreduced & axes)
+
+
+def replace_at(values: tuple[Any, ...], index: int, value: Any) -> tuple[Any, ...]:
+    return (*values[:index], value, *values[index + 1 :])

@@ -4,6 +4,7 @@
 for each access to a bound method. A snapshot holds the contents that were seen at one moment.
 """
 
+import array
 import collections
 import dataclasses
 import functools
@@ -59,14 +60,24 @@ def _taken_apart(x: Any) -> tuple[Any, list[Any]]:
         return _Identity(x), []
     if isinstance(x, np.ndarray | np.generic):
         return (x.dtype, x.shape, hashlib.blake2b(x.tobytes()).digest()), []
+    if isinstance(x, array.array | bytearray):
+        return type(x), [bytes(x)]
     if isinstance(x, types.MethodType):
         return type(x), [x.__func__, x.__self__]
+    if isinstance(x, types.BuiltinMethodType):
+        return x.__qualname__, [x.__self__]
     if isinstance(x, functools.partial):
         return type(x), [x.func, x.args, x.keywords]
-    attributes = [object.__getstate__(x)]  # Its `__dict__` and its slots.
-    if isinstance(x, dict):
+    attributes = [object.__getstate__(x), *_class_attributes(type(x))]  # With its slots.
+    if isinstance(x, dict | types.MappingProxyType):
         return type(x), [*x, *x.values(), *attributes]
     if isinstance(x, list | tuple | set | frozenset | collections.deque):
         return type(x), [*x, *attributes]
     # Any other object may have contents that Python cannot see.
     return type(x) if dataclasses.is_dataclass(x) else _Identity(x), attributes
+
+
+def _class_attributes(cls: type) -> list[Any]:
+    """The public values that instances inherit. Methods and properties have `__get__`."""
+    pairs = (pair for base in cls.__mro__ for pair in vars(base).items())
+    return [x for name, x in pairs if not name.startswith("_") and not hasattr(x, "__get__")]

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from jaxzero._core.compat import open_jaxpr
-from jaxzero._optimizer.gradients import Grads
+from jaxzero._core.types import Leaves
 
 _CALLS = ("jit", "remat2", "scan")
 
 
-def totals_for(loss: Callable[[Grads], Any], variables: Grads) -> dict[int, jax.Ref]:
+def totals_for(loss: Callable[[Leaves], Any], variables: Leaves) -> dict[int, jax.Ref]:
     """A zeroed total for each variable that goes to its gathers by a plain route.
 
     JAX loses gradients, silently, if one call is given the same `Ref` twice.
@@ -50,8 +50,8 @@ def totals_for(loss: Callable[[Grads], Any], variables: Grads) -> dict[int, jax.
 
 
 def gradients(
-    loss: Callable[[Grads], Any], variables: Grads, totals: dict[int, jax.Ref]
-) -> tuple[Grads, Any]:
+    loss: Callable[[Leaves], Any], variables: Leaves, totals: dict[int, jax.Ref]
+) -> tuple[Leaves, Any]:
     """As `jax.grad` with `has_aux`, but a gradient that has a total is added to it instead."""
     pull_back: Any
     value, pull_back, aux = jax.vjp(loss, variables, has_aux=True)

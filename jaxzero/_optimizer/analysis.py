@@ -1,84 +1,80 @@
-"""Decides how a state is laid out: the splits, the masters and the stacks."""
+"""Chooses a layout by tracing the optimizer: the shardings, the masters and the fused groups."""
 
 import collections
 import dataclasses
 import re
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
-from jax.tree_util import keystr
 
-from jaxzero._comm.collectives import is_narrow
+from jaxzero._comm.backends import bucket_limits
+from jaxzero._core.dtypes import FLOAT32, dtype_of, is_narrow, is_trainable
 from jaxzero._core.group import Group
-from jaxzero._core.shard import is_share
-from jaxzero._core.sharding import Splitter, is_key
-from jaxzero._core.trees import Params, is_trainable
-from jaxzero._optimizer.fusion import Stacks
-from jaxzero._optimizer.programs import (
-    MISSING_ARGUMENT,
-    Traced,
-    TracedUpdate,
-    seen_params,
-    trace_with_loss,
-)
-from jaxzero._optimizer.state import Layout, Slot
+from jaxzero._core.shard import is_shard
+from jaxzero._core.sharding import Sharding
+from jaxzero._core.trees import FlatParams
+from jaxzero._core.types import DType, ExtraArgs, OptState
+from jaxzero._optimizer.fusion import Fusion
+from jaxzero._optimizer.layout import Layout, LeafSpec, owners_of, state_shardings
+from jaxzero._optimizer.programs import InitProgram, UpdateProgram, trace_update
 
-Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
-
-# Copying a leaf into a stack and out again pays only if it is small and has many like it.
-_LARGEST_MEMBER, _FEWEST_MEMBERS, _LARGEST_STACK = 2**16, 8, 2**20
+# Copying a leaf into a fused group and out again pays only if it is small and has many like it.
+_LARGEST_MEMBER, _FEWEST_MEMBERS, _LARGEST_GROUP = 2**16, 8, 2**20
 
 
 def lay_out(
-    optimizer: Optimizer,
+    optimizer: optax.GradientTransformationExtraArgs,
     group: Group,
-    params: Params,
-    extra: dict[str, Any] | None = None,
-    master_dtypes: Sequence[Any] | None = None,
-) -> tuple[Layout, Traced]:
-    """The layout for `params`, and the traced `init`.
+    params: FlatParams,
+    model: Sequence[Sharding],
+    examples: ExtraArgs | None = None,
+    master_dtypes: Sequence[DType] | None = None,
+) -> tuple[Layout, InitProgram]:
+    """The layout of a state, and the traced `init`.
 
     Args:
-        extra: Examples of the keyword arguments that `update` will get.
+        optimizer: The wrapped optimizer.
+        group: The devices, as the caller sees them.
+        params: Real or abstract. Only their structure and dtypes are read, and a shard's sharding.
+        model: Each one's sharding by the model.
+        examples: Of the keyword arguments that `update` will get.
         master_dtypes: Those of an earlier state's weights. If `update` cannot be traced, they
             tell which leaves are frozen.
     """
-    for name, leaf in zip(params.names, params.leaves, strict=True):
-        if is_share(leaf) and leaf.n != group.n:
-            raise ValueError(
-                f"{name} is a share for N={leaf.n} devices, but there are {group.n}. Gather it "
-                "with the optimizer that made it, and call shard_params on this one."
-            )
-        if is_share(leaf) and leaf.data.dtype != leaf.dtype:
-            raise ValueError(
-                f"{name} is a {leaf.dtype} share that was cast to {leaf.data.dtype}. Cast the "
-                "parameters before tx.shard_params."
-            )
-    splitter = Splitter(group.n, (leaf.split for leaf in params.leaves if is_share(leaf)))
-    slots = [
-        Slot(
-            split=leaf.split if is_share(leaf) else splitter(leaf.shape, leaf.dtype),
-            dtype=leaf.dtype,
-            seen_as=jnp.dtype(jnp.float32) if is_narrow(leaf.dtype) else leaf.dtype,
-            has_master=is_narrow(leaf.dtype),
-        )
-        for leaf in params.leaves
-    ]
-    slots, init = _with_integers_as_floats(optimizer, group, params, slots)
-    inner = tuple(splitter(x.shape, x.dtype) for x in jax.tree.leaves(init.shapes))
-    layout = Layout(group.axes, group.n, tuple(slots), inner, Stacks(), Stacks())
+    layout, init = _stored_layout(optimizer, group, params, model, examples, master_dtypes)
+    return layout.resolved(group), init
 
-    may_stack = _may_stack(group, params)
-    if not may_stack and not any(slot.has_master for slot in slots):
+
+def _stored_layout(
+    optimizer: optax.GradientTransformationExtraArgs,
+    group: Group,
+    params: FlatParams,
+    model: Sequence[Sharding],
+    examples: ExtraArgs | None,
+    master_dtypes: Sequence[DType] | None,
+) -> tuple[Layout, InitProgram]:
+    leaves = list(map(_leaf_spec, [group] * len(model), params.names, params.leaves, model))
+    leaves, init = _with_integers_as_floats(optimizer, group, params, leaves)
+
+    def laid_out(update: UpdateProgram | None = None) -> Layout:
+        plain = _with_state(group, params, leaves, init.shapes, update)
+        if not any(leaf.sharding.refined for leaf in leaves):
+            return plain
+        hinted = _with_state(group, params, plain.resolved(group).leaves, init.shapes, update)
+        inner = tuple(map(Sharding.refined_to, plain.inner, hinted.inner))
+        return dataclasses.replace(plain, inner=inner)
+
+    layout, may_fuse = laid_out(), _may_fuse(group, params)
+    may_inherit = _may_inherit(group, params, layout.resolved(group), init.shapes)
+    if not (may_fuse or may_inherit or any(leaf.has_master for leaf in leaves)):
         return layout, init
     try:
-        update = trace_with_loss(optimizer, params, layout, init.shapes, extra)
-    except MISSING_ARGUMENT as error:
-        if extra:
+        update = trace_update(optimizer, group, params, leaves, init.shapes, examples)
+    except Exception as error:  # In optax `init` never fails for what `update` would do.
+        if examples:
             raise
         if master_dtypes is not None:
             return _with_masters(layout, [not is_narrow(dtype) for dtype in master_dtypes]), init
@@ -89,75 +85,113 @@ def lay_out(
             stacklevel=2,
         )
         return layout, init
-    layout = _with_masters(layout, update.moving)
-    return _with_stacks(layout, params, init.shapes, update) if may_stack else layout, init
+    layout = _with_masters(laid_out(update) if may_inherit else layout, update.is_updated)
+    return _with_fusion(layout, params, init.shapes, update) if may_fuse else layout, init
+
+
+def _with_state(
+    group: Group,
+    params: FlatParams,
+    leaves: Sequence[LeafSpec],
+    state: OptState,
+    update: UpdateProgram | None,
+) -> Layout:
+    inner = state_shardings(group, params, leaves, state)
+    layout = Layout(group.axes, group.n, tuple(leaves), inner)
+    if update and _may_inherit(group, params, layout, state):
+        inner = state_shardings(group, params, leaves, state, update.computed_splits(layout))
+    return dataclasses.replace(layout, inner=inner)
+
+
+def _leaf_spec(group: Group, name: str, x: Any, model: Sharding) -> LeafSpec:
+    dtype = dtype_of(x)
+    if is_shard(x):
+        x.check_devices(group, name)
+        if x.data.dtype != dtype:
+            raise ValueError(
+                f"{name} is a {dtype} shard that was cast to {x.data.dtype}. Cast the parameters "
+                "before tx.shard_params."
+            )
+    sharding = x.sharding.over(group.axes) if is_shard(x) else group.shard(model, dtype)
+    return LeafSpec(sharding, dtype, FLOAT32 if is_narrow(dtype) else dtype, is_narrow(dtype))
 
 
 def _with_masters(layout: Layout, is_updated: Sequence[bool]) -> Layout:
-    slots = (
-        dataclasses.replace(slot, has_master=slot.has_master and updated)
-        for slot, updated in zip(layout.slots, is_updated, strict=True)
+    leaves = (
+        dataclasses.replace(leaf, has_master=leaf.has_master and updated)
+        for leaf, updated in zip(layout.leaves, is_updated, strict=True)
     )
-    return dataclasses.replace(layout, slots=tuple(slots))
+    return dataclasses.replace(layout, leaves=tuple(leaves))
 
 
 def _with_integers_as_floats(
-    optimizer: Optimizer, group: Group, params: Params, slots: list[Slot]
-) -> tuple[list[Slot], Traced]:
+    optimizer: optax.GradientTransformation,
+    group: Group,
+    params: FlatParams,
+    leaves: list[LeafSpec],
+) -> tuple[list[LeafSpec], InitProgram]:
     """Optax would give an integer leaf integer moments, and make floats of them a step later."""
-
-    def trace(slots: list[Slot]) -> Traced:
-        return Traced(group.axes, optimizer.init, seen_params(params, slots))
-
     floats = [
-        slot
-        if is_trainable(slot.dtype)
-        else dataclasses.replace(slot, seen_as=jnp.dtype("float32"))
-        for slot in slots
+        leaf if is_trainable(leaf.dtype) else dataclasses.replace(leaf, optimizer_dtype=FLOAT32)
+        for leaf in leaves
     ]
-    traced = trace(floats)
-    if floats != slots:
-        as_they_are = trace(slots)
-        if len(jax.tree.leaves(as_they_are.shapes)) != len(jax.tree.leaves(traced.shapes)):
-            return slots, as_they_are  # A mask tells them apart by dtype, and must go on doing so.
-    return floats, traced
+    init = InitProgram(optimizer, group, params, floats)
+    if floats != leaves:
+        unchanged = InitProgram(optimizer, group, params, leaves)
+        if len(jax.tree.leaves(unchanged.shapes)) != len(jax.tree.leaves(init.shapes)):
+            return leaves, unchanged  # A mask tells them apart by dtype, and must go on doing so.
+    return floats, init
 
 
-def _may_stack(group: Group, params: Params) -> bool:
-    """A stack travels as one leaf, so the settings must allow that much to be grouped."""
-    grouping = group.context.stage == 2 and group.limits.bucket >= _LARGEST_STACK
-    many = len(params.leaves) >= _FEWEST_MEMBERS
-    return grouping and many and not any(map(is_share, params.leaves))
-
-
-def _with_stacks(layout: Layout, params: Params, inner: Any, update: TracedUpdate) -> Layout:
-    """Stacks the leaves that look alike, if the optimizer turns out to treat them alike."""
-    paths = [path for path, _ in jax.tree.leaves_with_path(params.tree(params.leaves))]
-    owned = _state_by_parameter(paths, inner)
-    alike: dict[Hashable, list[int]] = collections.defaultdict(list)
-    for i, (path, slot) in enumerate(zip(paths, layout.slots, strict=True)):
-        if update.moving[i] and update.wanted[i] and 0 < slot.split.padded_size <= _LARGEST_MEMBER:
-            role = re.sub(r"\d+", "", keystr(path))
-            alike[role, slot, frozenset(owned[i])].append(i)
-
-    members = []
-    for leaves in alike.values():
-        most = _LARGEST_STACK // layout.slots[leaves[0]].split.padded_size
-        runs = (tuple(leaves[start : start + most]) for start in range(0, len(leaves), most))
-        members += [run for run in runs if len(run) >= _FEWEST_MEMBERS]
-    of_state = [tuple(owned[i][kind] for i in run) for run in members for kind in owned[run[0]]]
-    stacked = dataclasses.replace(
-        layout, stacks=Stacks(tuple(members)), inner_stacks=Stacks(tuple(of_state))
+def _may_inherit(group: Group, params: FlatParams, layout: Layout, state: OptState) -> bool:
+    """Whether a leaf of the state could be sharded better for knowing how it is computed."""
+    if all(x.sharding == group.shard(Sharding(x.sharding.shape), x.dtype) for x in layout.leaves):
+        return False
+    return any(
+        x.shape and not (owner and x.shape == layout.leaves[owner.position].sharding.shape)
+        for x, owner in zip(layout.inner, owners_of(params, state), strict=True)
     )
-    return stacked if members and update.stack(stacked) else layout
 
 
-def _state_by_parameter(paths: list[Any], inner: Any) -> list[dict[Any, int]]:
-    """For each parameter, the positions of the state's leaves whose paths end in its path."""
-    position = {path: i for i, path in enumerate(paths)}
-    owned: list[dict[Any, int]] = [{} for _ in paths]
-    for j, (path, x) in enumerate(jax.tree.leaves_with_path(inner)):
-        cut = next((cut for cut in range(len(path)) if path[cut:] in position), None)
-        if cut is not None and not is_key(x.dtype):
-            owned[position[path[cut:]]][path[:cut], x.shape, x.dtype] = j
-    return owned
+def _may_fuse(group: Group, params: FlatParams) -> bool:
+    """A fused group is sent as one leaf, so the settings must allow buckets of that size."""
+    stage = group.stage
+    buckets = stage.shards_grads and bucket_limits(group).bucket >= _LARGEST_GROUP
+    unsharded = not (stage.shards_params or any(map(is_shard, params.leaves)))
+    return buckets and unsharded and len(params.leaves) >= _FEWEST_MEMBERS
+
+
+def _with_fusion(
+    layout: Layout, params: FlatParams, state: OptState, update: UpdateProgram
+) -> Layout:
+    """Fuses the leaves that look alike, if the optimizer turns out to treat them alike."""
+    owned: list[dict[Hashable, int]] = [{} for _ in layout.leaves]
+    for j, (x, owner) in enumerate(
+        zip(jax.tree.leaves(state), owners_of(params, state), strict=True)
+    ):
+        if owner:
+            owned[owner.position][
+                owner.field, layout.inner[j], layout.inner[j].refined, x.dtype
+            ] = j
+
+    def block_size(i: int) -> int:
+        sharding = layout.leaves[i].sharding
+        return sharding.shard_size * (sharding.zero.n if sharding.zero else 1)
+
+    alike: dict[Hashable, list[int]] = collections.defaultdict(list)
+    for i, (name, leaf) in enumerate(zip(params.names, layout.leaves, strict=True)):
+        if update.is_updated[i] and update.needs_grad[i] and 0 < block_size(i) <= _LARGEST_MEMBER:
+            alike[
+                re.sub(r"\d+", "", name), leaf, leaf.sharding.refined, frozenset(owned[i])
+            ].append(i)
+
+    groups = []
+    for positions in alike.values():
+        most = _LARGEST_GROUP // block_size(positions[0])
+        runs = (tuple(positions[start : start + most]) for start in range(0, len(positions), most))
+        groups += [run for run in runs if len(run) >= _FEWEST_MEMBERS]
+    inner = [tuple(owned[i][kind] for i in run) for run in groups for kind in owned[run[0]]]
+    fused = dataclasses.replace(
+        layout, fusion=Fusion(tuple(groups)), inner_fusion=Fusion(tuple(inner))
+    )
+    return fused if groups and update.use(fused) else layout

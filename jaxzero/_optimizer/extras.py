@@ -1,17 +1,22 @@
 """Extra arguments on their way to the wrapped optimizer."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.tree_util import keystr
 
-from jaxzero._comm.collectives import all_reduce, at_least_float32
-from jaxzero._core.compat import vary, varying_axes
+from jaxzero import _comm as comm
+from jaxzero._core.compat import varying_axes
+from jaxzero._core.dtypes import at_least_float32, is_trainable
 from jaxzero._core.group import Group
-from jaxzero._core.shard import is_share
+from jaxzero._core.mapping import unsharded_along
+from jaxzero._core.shard import is_shard
+from jaxzero._core.sharding import Sharding
 from jaxzero._core.snapshot import snapshot
-from jaxzero._core.trees import is_array, is_trainable
+from jaxzero._core.trees import is_array
+from jaxzero._core.types import ExtraArgs, KeyPath
 
 
 @jax.tree_util.register_static
@@ -29,14 +34,14 @@ class _Example:
     like: jax.ShapeDtypeStruct
 
 
-def as_tree_of_arrays(extra: dict[str, Any], mapped: bool, pure: bool = False) -> dict[str, Any]:
+def as_tree_of_arrays(extra: ExtraArgs, mapped: bool, pure: bool = False) -> ExtraArgs:
     """`extra` in a form that `jit` takes. `as_given` undoes it.
 
     A function may read something that changes between calls, so unless `pure` it equals no other.
     If `pure`, an object equals an earlier one only while their contents are the same.
     """
 
-    def wrap(path: Any, x: Any) -> Any:
+    def wrap(path: KeyPath, x: Any) -> Any:
         if is_array(x) or isinstance(x, float):
             return x
         if isinstance(x, int | str):
@@ -47,21 +52,21 @@ def as_tree_of_arrays(extra: dict[str, Any], mapped: bool, pure: bool = False) -
     return jax.tree.map_with_path(wrap, extra)
 
 
-def as_examples(extra: dict[str, Any]) -> dict[str, Any]:
+def as_examples(extra: ExtraArgs) -> ExtraArgs:
     """`extra` with no arrays left in it, for tracing only. `as_abstract` undoes it."""
 
     def wrap(x: Any) -> Any:
-        if is_share(x) or is_array(x) or isinstance(x, float):
-            array = x if is_share(x) or isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
+        if is_shard(x) or is_array(x) or isinstance(x, float):
+            array = x if is_shard(x) or isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
             weak = getattr(array, "weak_type", False)
             like = jax.ShapeDtypeStruct(array.shape, array.dtype, weak_type=weak)
             return _Example(like)
         return x
 
-    return as_tree_of_arrays(jax.tree.map(wrap, extra, is_leaf=is_share), mapped=False)
+    return as_tree_of_arrays(jax.tree.map(wrap, extra, is_leaf=is_shard), mapped=False)
 
 
-def as_abstract(extra: dict[str, Any]) -> dict[str, Any]:
+def as_abstract(extra: ExtraArgs) -> ExtraArgs:
     """`extra` with a shape and dtype in place of each example."""
 
     def is_example(x: Any) -> bool:
@@ -70,18 +75,18 @@ def as_abstract(extra: dict[str, Any]) -> dict[str, Any]:
     return jax.tree.map(lambda x: x.like if is_example(x) else x, extra, is_leaf=is_example)
 
 
-def as_given(extra: dict[str, Any]) -> dict[str, Any]:
+def as_given(extra: ExtraArgs) -> ExtraArgs:
     def is_static(x: Any) -> bool:
         return isinstance(x, _Static)
 
     return jax.tree.map(lambda x: x.value if is_static(x) else x, extra, is_leaf=is_static)
 
 
-def _name(path: Any) -> str:
+def _name(path: KeyPath) -> str:
     return f"{path[0].key}{keystr(path[1:])}"
 
 
-def _refusal(path: Any) -> Any:
+def _refusal(path: KeyPath) -> Any:
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise ValueError(
             f"The optimizer calls {_name(path)}, which inside pmap or shard_map sees only one "
@@ -92,14 +97,29 @@ def _refusal(path: Any) -> Any:
     return refuse
 
 
-def agreed(group: Group, extra: dict[str, Any], read: list[bool]) -> list[Any]:
+def average_extras(
+    group: Group, extra: ExtraArgs, is_read: list[bool], model: Sequence[Sharding]
+) -> list[Any]:
     """The leaves of `extra`, with the floats that may differ between devices averaged."""
-    pairs = jax.tree.leaves_with_path(extra, is_leaf=is_share)
+    pairs = jax.tree.leaves_with_path(extra, is_leaf=is_shard)
     leaves, axes, checked = [x for _, x in pairs], group.context.data_axes, group.is_checked()
+    # How a device's slice of an argument would begin, if it had one entry for each expert.
+    expert_slices = {
+        group.local_shape(sharding)[: split.dim + 1]
+        for sharding in model
+        for split in sharding.splits
+        if set(split.axes) & set(axes) and split.n > 1
+    }
     local = []
     for i, (path, x) in enumerate(pairs):
-        if is_share(x) or not read[i] or (checked and not varying_axes(x) & set(axes)):
+        if is_shard(x) or not is_read[i] or (checked and not varying_axes(x) & set(axes)):
             continue
+        if any(x.shape[: len(start)] == start for start in expert_slices):
+            raise ValueError(
+                f"The extra argument {_name(path)} looks like one device's slice of the experts, "
+                "but the optimizer sees all of them. Pass it at its true shape, as from "
+                "lax.all_gather."
+            )
         if checked and (not is_trainable(x.dtype) or group.context.reduction == "sum"):
             raise ValueError(
                 f"The extra argument {_name(path)} differs between devices, and an average may "
@@ -107,7 +127,7 @@ def agreed(group: Group, extra: dict[str, Any], read: list[bool]) -> list[Any]:
             )
         if is_trainable(x.dtype):
             local.append(i)
-    terms = [vary(at_least_float32(leaves[i]), axes) for i in local]
-    for i, total in zip(local, all_reduce(group, terms, axes), strict=True):
+    terms = {i: at_least_float32(unsharded_along(leaves[i])) for i in local}
+    for i, total in comm.all_reduce(group, terms, axes).items():
         leaves[i] = (total / group.workers).astype(leaves[i].dtype)
     return leaves

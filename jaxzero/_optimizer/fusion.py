@@ -1,90 +1,73 @@
-"""Small leaves of one shape, held side by side in one array.
+"""Small leaves of one shape, held as one array with a new first dimension: a fused group.
 
 A deep model has hundreds of biases and scales. One by one, each costs more to compile and to
-dispatch than to update.
+dispatch than to update. A group takes the position of its first member, and the others' are vacant.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxzero._comm.collectives import cut
+from jaxzero._comm.backends import backend_of
 from jaxzero._core.group import Group
-from jaxzero._core.placement import per_device
-from jaxzero._core.shard import is_share
-from jaxzero._core.sharding import Split
+from jaxzero._core.sharding import Sharding
+from jaxzero._core.types import Leaves
 
-# Leaves by position, where a stack stands at its first member's and the others are absent.
-Folded = dict[int, Any]
+
+def _stack(members: list[Any]) -> jax.Array:
+    some = next(x for x in members if x is not None)
+    return jnp.stack([jnp.zeros_like(some) if x is None else x for x in members])
 
 
 @dataclasses.dataclass(frozen=True)
-class Stacks:
-    """Which positions of a list are stacked."""
+class Fusion:
+    """Which positions of a flattened tree are fused."""
 
-    members: tuple[tuple[int, ...], ...] = ()
+    groups: tuple[tuple[int, ...], ...] = ()
 
-    def shifted(self, offset: int) -> "Stacks":
-        return Stacks(tuple(tuple(i + offset for i in stack) for stack in self.members))
+    def shifted(self, offset: int) -> "Fusion":
+        return Fusion(tuple(tuple(i + offset for i in members) for members in self.groups))
 
-    def __add__(self, other: "Stacks") -> "Stacks":
-        return Stacks(self.members + other.members)
+    def __add__(self, other: "Fusion") -> "Fusion":
+        return Fusion(self.groups + other.groups)
 
-    def fold(self, leaves: Mapping[int, Any], join: Callable[[list[Any]], Any]) -> Folded:
-        """Joins each stack that `leaves` has a member of, taking the place of the last to come."""
-        stack_of = {i: stack for stack in self.members for i in stack}
-        folded: dict[int, Any] = {}
+    def members_among(self, leaves: Mapping[int, Any]) -> Leaves:
+        """The entries of `leaves` that belong to a group, or are one."""
+        return {i: leaves[i] for members in self.groups for i in members if i in leaves}
+
+    def fuse(self, leaves: Mapping[int, Any], join: Callable[[list[Any]], Any] = _stack) -> Leaves:
+        """Joins each group that `leaves` has a member of. An absent member counts as zeros.
+
+        The order of `leaves` is kept, with a group standing where its last member stood.
+        """
+        group_of = {i: members for members in self.groups for i in members}
+        order: dict[int, None] = {}
         for i in leaves:
-            stack = stack_of.get(i, (i,))
-            folded.pop(stack[0], None)
-            folded[stack[0]] = stack
+            first = group_of.get(i, (i,))[0]
+            order.pop(first, None)
+            order[first] = None
         return {
-            i: join([leaves.get(j) for j in stack]) if i in stack_of else leaves[i]
-            for i, stack in folded.items()
+            i: join([leaves.get(j) for j in group_of[i]]) if i in group_of else leaves[i]
+            for i in order
         }
 
-    def unfold(self, folded: Folded, part: Callable[[Any], Any]) -> dict[int, Any]:
-        leaves = dict(folded)
-        for stack in self.members:
-            if stack[0] in folded:
-                leaves.update(zip(stack, part(folded[stack[0]]), strict=True))
+    def unfuse(self, fused: Leaves, part: Callable[[Any], Sequence[Any]]) -> Leaves:
+        leaves = dict(fused)
+        for members in self.groups:
+            if members[0] in fused:
+                leaves.update(zip(members, part(fused[members[0]]), strict=True))
         return leaves
 
-    def splits(self, splits: Sequence[Split]) -> dict[int, Split]:
-        """The split at each position that is left after folding."""
+    def unfuse_on_device(self, group: Group, fused: Leaves) -> Leaves:
+        def unstack(x: jax.Array) -> list[jax.Array]:
+            return [row.squeeze(0) for row in backend_of(group).cut(x, [1] * len(x), 0)]
 
-        def join(members: list[Split]) -> Split:
-            first = members[0]
-            axis = None if first.axis is None else first.axis + 1
-            return Split((len(members), *first.shape), axis, first.n)
+        return self.unfuse(fused, unstack)
 
-        return dict(sorted(self.fold(dict(enumerate(splits)), join).items()))
-
-
-def stack(members: list[Any]) -> Any:
-    """Arrays, or shares, on a new first axis. A member that is `None` counts as zeros."""
-    some = next(x for x in members if x is not None)
-    members = [jax.tree.map(jnp.zeros_like, some) if x is None else x for x in members]
-    if is_share(some):
-        return dataclasses.replace(some, data=jnp.stack([x.data for x in members]))
-    return jnp.stack(members)
-
-
-def unstack(group: Group, stacked: Any) -> list[Any]:
-    if is_share(stacked):
-        return [dataclasses.replace(stacked, data=x) for x in unstack(group, stacked.data)]
-    return [row.squeeze(0) for row in cut(group, stacked, [1] * len(stacked), axis=0)]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def stack_on_mesh(group: Group, shares: list[Any]) -> Any:
-    return per_device(group, lambda _, shares: stack(shares), shares)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def unstack_on_mesh(group: Group, share: Any) -> list[Any]:
-    return per_device(group, unstack, share)
+    def shardings(self, shardings: Sequence[Sharding]) -> dict[int, Sharding]:
+        """The sharding at each position that is not vacant."""
+        fused = self.fuse(dict(enumerate(shardings)), lambda xs: xs[0].stacked(len(xs)))
+        return dict(sorted(fused.items()))

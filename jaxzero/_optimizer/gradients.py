@@ -1,125 +1,109 @@
-"""From each device's own gradients to its share of the combined ones."""
+"""From the gradients that a caller has to this device's shards of the combined ones."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import collections
+import dataclasses
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxzero._comm.collectives import at_least_float32, sum_over_replicas, sum_to_shares
-from jaxzero._core.compat import own_term, unreduced_axes, varying_axes
+from jaxzero import _comm as comm
+from jaxzero._adapters.flax import is_fp8_statistic, refuse_fp8_statistic
+from jaxzero._core.compat import own_term, unreduced_axes, vary, varying_axes
+from jaxzero._core.dtypes import at_least_float32, widest_float
 from jaxzero._core.group import Group
-from jaxzero._core.placement import run_mapped
-from jaxzero._core.shard import Share, fill_padding, is_share
-from jaxzero._core.sharding import Split
-from jaxzero._core.trees import Params
-from jaxzero._optimizer.masters import own_share
-
-# Gradients by the position of their parameter. Those that the optimizer never reads are absent.
-Grads = dict[int, Any]
+from jaxzero._core.shard import fill_padding, is_shard, zero_shard
+from jaxzero._core.sharding import Sharding, others
+from jaxzero._core.types import Axes, Leaves
+from jaxzero._optimizer.layout import Layout
 
 
-def is_statistic(name: str) -> bool:
-    """Whether this is a scale or an amax history of Flax's fp8 layers.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Gradients:
+    """Gradients by how far they have come. Those that the optimizer never reads are absent.
 
-    Their "gradient" is their next value, and of several devices' values the largest is right.
+    Attributes:
+        terms: Each device's own term of the sum over devices, as a block.
+        sums: Shards of that sum, as a stage-3 gather's transpose leaves them.
+        blocks: Final, but not yet sharded.
+        final: Final, sharded and fused.
+        divisor: What turns a sum into the final gradient.
     """
-    return "_overwrite_with_gradient" in name
+
+    terms: Leaves = dataclasses.field(default_factory=dict)
+    sums: Leaves = dataclasses.field(default_factory=dict)
+    blocks: Leaves = dataclasses.field(default_factory=dict)
+    final: Leaves = dataclasses.field(default_factory=dict)
+    divisor: int = dataclasses.field(default=1, metadata={"static": True})
+
+    def specs(self, caller: Group, layout: Layout) -> "Gradients":
+        def term(model: Sharding) -> P:
+            return P(*model.spec, unreduced=set(_summed_over(caller, model)))
+
+        return Gradients(
+            {i: term(layout.model[i]) for i in self.terms},
+            {i: layout.leaves[i].sharding.spec for i in self.sums},
+            {i: layout.model[i].spec for i in self.blocks},
+            {i: layout.shardings[i].spec for i in self.final},
+            self.divisor,
+        )
 
 
-def checked(group: Group, params: Params, grads: Grads) -> Grads:
-    """Refuses what `shard_map` has typed as reduced when it must not be, and the reverse.
-
-    A gradient that is typed as unreduced becomes this device's own, or else is summed.
-    """
-    own = dict(grads)
+def sort_grads(caller: Group, layout: Layout, names: list[str], grads: Leaves) -> Gradients:
+    """Tells from the calling place, `reduction` and each gradient's type what it still needs."""
+    reduction = caller.context.reduction if caller.mapped else "none"
+    sorted_ = Gradients(divisor=caller.workers if reduction == "mean" else 1)
+    checked = caller.is_checked()
     for i, x in grads.items():
-        name = params.names[i].replace("params", "grads", 1)
-        if is_share(x) and is_statistic(name):
-            raise ValueError(fp8_refusal(name))
-        summed_later = group.context.reduction == "none" and not is_share(x) and unreduced_axes(x)
-        if not (is_share(x) or summed_later) and group.is_checked():
-            own[i] = own_term(x)
-            _check_type(group, name, own[i])
-    return own
+        name, model = names[i].replace("params", "grads", 1), layout.model[i]
+        if is_shard(x):
+            if caller.mapped:
+                refuse_fp8_statistic(name)
+            if not caller.can_take(x.sharding, layout.leaves[i].sharding):
+                raise ValueError(
+                    f"{name} is not sharded as the state is. Make both with this optimizer, and "
+                    "declare any model axis in param_specs."
+                )
+            sorted_.sums[i] = x.data
+            continue
+        pending = unreduced_axes(x)
+        if reduction == "none" and pending and pending == set(_summed_over(caller, model)):
+            sorted_.terms[i] = own_term(x)
+        elif not caller.mapped:
+            # Asking for no more than a shard lets the compiler reduce no more than that.
+            (sorted_.sums if layout.leaves[i].sharding.is_plain else sorted_.blocks)[i] = x
+        else:
+            # An unreduced sum over other axes, such as a model axis, is finished first.
+            finished = pending if reduction == "none" else pending - set(caller.context.data_axes)
+            finished = finished & set(caller.manual_axes)
+            x = own_term(lax.psum(x, tuple(sorted(finished))) if finished else x)
+            if checked:
+                _check_type(caller, layout, name, x, model)
+            if reduction != "none" and is_fp8_statistic(name):
+                sorted_.blocks[i] = lax.pmax(x, caller.context.data_axes)
+            else:
+                (sorted_.blocks if reduction == "none" else sorted_.terms)[i] = x
+    return sorted_
 
 
-def fp8_refusal(name: str) -> str:
-    return (
-        f"{name} is a statistic of a Flax fp8 layer, which is overwritten with its gradient and "
-        "must not be summed or averaged. Write the step under plain jit at stage 1 or 2, with "
-        "jax.grad and then tx.update or TrainState.apply_gradients."
-    )
+def reduce_grads(group: Group, layout: Layout, grads: Gradients) -> Leaves:
+    """This device's shards of the final gradients, fused and in at least float32."""
+    fuse, shardings = layout.fusion.fuse, layout.shardings
+    scattered = comm.scatter_grads(group, fuse(grads.terms), shardings)
+    sums = [comm.sum_replicas(group, scattered, shardings), fuse(grads.sums)]
+    parts = [{i: _mean(x, grads.divisor) for i, x in part.items()} for part in sums]
+    parts += [{i: zero_shard(x, shardings[i]) for i, x in fuse(grads.blocks).items()}, grads.final]
+    shards: Leaves = {}
+    for part in parts:  # The members of one fused group may have come by different ways.
+        for i, x in part.items():
+            shards[i] = shards[i] + at_least_float32(x) if i in shards else at_least_float32(x)
+    return shards
 
 
-def combined(group: Group, params: Params, grads: Grads, splits: Mapping[int, Split]) -> Grads:
-    """Shares of the gradients, combined across devices as `reduction` says."""
-    axes, whole = group.context.data_axes, {i: x for i, x in grads.items() if not is_share(x)}
-    if group.context.reduction == "none":
-        pending = {i: x for i, x in whole.items() if unreduced_axes(x)}
-        terms = {i: own_term(x) for i, x in pending.items() if unreduced_axes(x) == set(axes)}
-        partly = {
-            i: lax.psum(x, tuple(sorted(unreduced_axes(x))))
-            for i, x in pending.items()
-            if i not in terms
-        }
-        final = {i: x for i, x in grads.items() if i not in terms} | partly
-        return taken(group, final, splits) | summed(group, terms, splits)
-    largest = {i: lax.pmax(x, axes) for i, x in whole.items() if is_statistic(params.names[i])}
-    # The gradient of a stage-3 share was summed on its way back through the gather.
-    sums = {i: at_least_float32(x.data) for i, x in grads.items() if is_share(x)}
-    sums |= summed(group, {i: x for i, x in whole.items() if i not in largest}, splits)
-    if group.context.reduction == "mean":
-        sums = {i: x / group.workers for i, x in sums.items()}
-    return sums | taken(group, largest, splits)
-
-
-def as_shares(group: Group, grads: list[Any], splits: list[Split]) -> list[Any]:
-    """Global gradients, with a share in place of each one that can be had for less than the whole.
-
-    Asking for no more than a share lets the compiler reduce no more than that. What is typed as
-    unreduced over the data axes is reduced here, in buckets.
-    """
-    axes, grads = frozenset(group.context.data_axes), list(grads)
-    whole = [i for i, x in enumerate(grads) if x is not None and not is_share(x)]
-    pending = [i for i in whole if unreduced_axes(grads[i]) == axes]
-
-    def reduce(group: Group, terms: list[Any]) -> list[Share]:
-        sums = summed(group, dict(zip(pending, terms, strict=True)), dict(enumerate(splits)))
-        return [Share.of(sums[i], splits[i]) for i in pending]
-
-    if pending:
-        specs = [P(unreduced=axes)] * len(pending)
-        shares = run_mapped(group, reduce, [grads[i] for i in pending], specs)
-        for i, share in zip(pending, shares, strict=True):
-            grads[i] = share
-    for i in whole:
-        if not is_share(grads[i]) and not splits[i].is_padded:
-            grads[i] = Share.of(grads[i], splits[i])
-    return grads
-
-
-def summed(group: Group, grads: Grads, splits: Mapping[int, Split]) -> Grads:
-    return across_replicas(group, scattered(group, grads, splits))
-
-
-def taken(group: Group, grads: Grads, splits: Mapping[int, Split]) -> Grads:
-    """Shares of gradients that are final already."""
-    return {i: at_least_float32(own_share(group, x, splits[i])) for i, x in grads.items()}
-
-
-def scattered(group: Group, grads: Grads, splits: Mapping[int, Split]) -> Grads:
-    sums = sum_to_shares(group, list(grads.values()), [splits[i] for i in grads])
-    return dict(zip(grads, sums, strict=True))
-
-
-def across_replicas(group: Group, shares: Grads) -> Grads:
-    return dict(zip(shares, sum_over_replicas(group, list(shares.values())), strict=True))
-
-
-def unless_void(has_weight: jax.Array, grad: jax.Array) -> jax.Array:
+def unless_weightless(has_weight: jax.Array, grad: jax.Array) -> jax.Array:
     """`grad` without the NaN of a mean over no tokens, which a weight of zero does not cancel.
 
     The rest stays: a collective in the loss sends other devices' gradients through this one.
@@ -127,34 +111,43 @@ def unless_void(has_weight: jax.Array, grad: jax.Array) -> jax.Array:
     return jnp.where(has_weight | ~jnp.isnan(grad), grad, 0)
 
 
-def global_norm(group: Group, shares: Grads, splits: Mapping[int, Split]) -> jax.Array:
-    dtype = widest_float(shares.values())
-    split = whole = jnp.zeros((), dtype)
-    for i, x in shares.items():
-        squares = (abs(fill_padding(group, x, splits[i], 0)) ** 2).sum().astype(dtype)
-        if splits[i].axis is None:
-            whole += squares
-        else:
-            split += squares
-    return lax.sqrt(lax.psum(split, group.axes) + whole)
+def global_norm(shards: Leaves, shardings: Mapping[int, Sharding]) -> jax.Array:
+    """Each element counts once, however many devices hold it."""
+    dtype = widest_float(shards.values())
+    by_axes: dict[Axes, jax.Array] = collections.defaultdict(lambda: jnp.zeros((), dtype))
+    for i, x in shards.items():
+        squares = (abs(fill_padding(x, shardings[i], 0)) ** 2).sum().astype(dtype)
+        by_axes[tuple(sorted(shardings[i].axes))] += squares
+    totals = (lax.psum(vary(x, axes), axes) if axes else x for axes, x in by_axes.items())
+    return lax.sqrt(sum(totals, jnp.zeros((), dtype)))
 
 
-def widest_float(arrays: Iterable[Any]) -> Any:
-    """Float32, or float64 if any of `arrays` has that precision."""
-    wide = any(x.dtype in (jnp.float64, jnp.complex128) for x in arrays)
-    return jnp.float64 if wide else jnp.float32
+def _mean(total: jax.Array, divisor: int) -> jax.Array:
+    return total if divisor == 1 else at_least_float32(total) / divisor
 
 
-def _check_type(group: Group, name: str, grad: jax.Array) -> None:
-    axes = group.context.data_axes
-    varying = varying_axes(grad) & set(axes)
+def _summed_over(group: Group, model: Sharding) -> Axes:
+    """An expert's gradient arrives complete along the data axes that it is split over."""
+    return others(group.context.data_axes, model.axes)
+
+
+def _check_type(group: Group, layout: Layout, name: str, grad: jax.Array, model: Sharding) -> None:
+    """Refuses what `shard_map` has typed as reduced when it must not be, and the reverse."""
+    axes, varying = _summed_over(group, model), varying_axes(grad)
+    replicated = others(layout.model_axes, (*group.context.data_axes, *model.axes))
+    if partial := [axis for axis in replicated if axis in varying]:
+        raise ValueError(
+            f"{name} differs along {partial[0]!r}, but param_specs does not split its parameter "
+            "over that axis. Correct its spec, or cast the parameters to varying over the data "
+            "axes only, so that jax.grad sums over the others."
+        )
     axis = axes[0] if len(axes) == 1 else axes
-    if group.context.reduction == "none" and varying:
+    if group.context.reduction == "none" and varying & set(axes):
         raise ValueError(
             f'{name} differs between devices, but reduction="none" says that gradients are final. '
             'Pass reduction="mean" or "sum" to have them combined.'
         )
-    if group.context.reduction != "none" and varying != set(axes):
+    if group.context.reduction != "none" and not varying >= set(axes):
         raise ValueError(
             f"{name} was already reduced over {axis!r}, and nothing tells whether by a sum or a "
             "mean: under shard_map, jax.grad sums the gradient of a replicated input by itself. "

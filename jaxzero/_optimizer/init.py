@@ -1,83 +1,190 @@
-"""Making a state that is sharded from the start."""
+"""Making a state that is sharded from the start, afresh or from the values of another."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import keystr
+import numpy as np
 
-from jaxzero._core.context import DistContext
+from jaxzero._adapters.flax import leaf_name
+from jaxzero._core.dtypes import dtype_of, is_trainable
 from jaxzero._core.group import Group, locate
-from jaxzero._core.placement import per_device
-from jaxzero._core.shard import is_share
-from jaxzero._core.trees import Params
-from jaxzero._optimizer import loss_scale as _loss_scale
-from jaxzero._optimizer.analysis import Optimizer, lay_out
-from jaxzero._optimizer.fusion import stack
-from jaxzero._optimizer.masters import cast, own_share, refreshed
-from jaxzero._optimizer.state import ZeroState
+from jaxzero._core.mapping import run_mapped
+from jaxzero._core.param_specs import model_shardings
+from jaxzero._core.placement import distribute, is_traced, onto_mesh, place_params, require_devices
+from jaxzero._core.shard import is_shard, zero_shard
+from jaxzero._core.sharding import Sharding
+from jaxzero._core.trees import FlatParams, require_params
+from jaxzero._core.types import ExtraArgs, Leaves, Masters, OptState, Params
+from jaxzero._optimizer.analysis import lay_out
+from jaxzero._optimizer.extras import as_examples
+from jaxzero._optimizer.layout import Layout
+from jaxzero._optimizer.loss_scale import LossScaleState
+from jaxzero._optimizer.masters import HeldParams, refreshed
+from jaxzero._optimizer.programs import InitProgram
+from jaxzero._optimizer.reading import ParamsPlaceholder
+from jaxzero._optimizer.replicas import require_same_params
+from jaxzero._optimizer.state import ZeroState, build_state
+from jaxzero._optimizer.wrapped import Wrapped
+
+Model = tuple[Sharding, ...]
 
 
-def init(
-    optimizer: Optimizer, context: DistContext, params: Any, given: dict[str, Any]
+def init(wrapped: Wrapped, /, params: Params, **extra: Any) -> ZeroState:
+    """The state: this device's shard inside `pmap` or `shard_map`, else global arrays.
+
+    `extra` are examples of the keyword arguments that `update` will get. Only their shapes and
+    dtypes matter. An optimizer that needs some cannot be analysed without them.
+    """
+    if isinstance(params, ParamsPlaceholder):
+        return ZeroState.pattern(wrapped.optimizer.init(params))
+    group, flat, model = _prepare(wrapped, params)
+    examples = as_examples(extra)
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(params)):
+        state = _init_from_shapes(wrapped, group, flat, model, examples)
+    else:
+        state = wrapped.jit(_init)(
+            (model, tuple(x.refined for x in model)), flat.tree(flat.leaves), examples
+        )
+    wrapped.examples.clear()
+    wrapped.examples.update(examples)
+    return state
+
+
+def shard(
+    wrapped: Wrapped,
+    params: Params,
+    masters: Masters,
+    inner_state: OptState,
+    scale: LossScaleState | float | None,
 ) -> ZeroState:
-    """A state for `params`. What is `given` are keyword arguments of `_init`."""
-    flat = Params.of(params)
+    """The state that has the given values. What is `None` starts as in `init`."""
+    group, flat, model = _prepare(wrapped, params)
+    if not (scale is None or isinstance(scale, LossScaleState) or scale > 0):
+        raise ValueError(f"loss_scale={scale!r} is not valid. Pass a positive number.")
+    given = None if masters is None else _true_or_local(group, flat, model, masters)
+    dtypes = given and [dtype_of(x) if is_trainable(dtype_of(p)) else dtype_of(p) for x, p in given]
+    layout, program = lay_out(wrapped.optimizer, group, flat, model, wrapped.examples, dtypes)
+    weights = {
+        i: distribute(group, x, leaf.sharding)
+        for i, ((x, _), leaf) in enumerate(zip(given or (), layout.leaves, strict=False))
+        if leaf.has_master
+    }
+    inner = None
+    if inner_state is not None:
+        pairs = zip(
+            _matching(group, inner_state, program.shapes, layout), layout.inner, strict=True
+        )
+        inner = [distribute(group, x, sharding) for x, sharding in pairs]
+    scale = scale if is_traced(flat.leaves) else onto_mesh(group, scale)
+    return wrapped.jit(_shard)(layout, flat.tree(flat.leaves), weights, inner, scale)
 
-    def on_device(group: Group, leaves: list[Any], given: dict[str, Any]) -> ZeroState:
-        return _init(optimizer, group, flat.holding(leaves), **given)
 
-    return per_device(locate(context), on_device, flat.leaves, given)
+def _prepare(wrapped: Wrapped, params: Params) -> tuple[Group, FlatParams, Model]:
+    """Reads the model's shardings, which `jit` would hide, and puts the parameters on the mesh."""
+    require_params(params)
+    group, flat = locate(wrapped.context), FlatParams.of(params)
+    model = model_shardings(group, flat)
+    require_devices(group, params)
+    return group, flat if is_traced(params) else place_params(group, flat, model), model
 
 
 def _init(
-    optimizer: Optimizer,
-    group: Group,
-    params: Params,
-    masters: list[Any] | None = None,
-    inner_state: Any = None,
-    loss_scale: Any = None,
-    extra: dict[str, Any] | None = None,
+    wrapped: Wrapped, static: tuple[Model, Any], params: Params, examples: ExtraArgs
 ) -> ZeroState:
-    dtypes = masters and [jnp.float32 if x is None else x.dtype for x in masters]
-    layout, traced = lay_out(optimizer, group, params, extra, dtypes)
-    weights = []
-    for i, (param, slot) in enumerate(zip(params.leaves, layout.slots, strict=True)):
-        share = own_share(group, param, slot.split)
-        if masters is not None and slot.has_master:
-            share = refreshed(own_share(group, masters[i], slot.split).astype(slot.seen_as), share)
-        weights.append(share.astype(slot.seen_as))
+    model, _ = static  # The hints are repeated, so that `jit` tells them apart.
+    group, flat = locate(wrapped.context), FlatParams.of(params)
+    layout, program = lay_out(wrapped.optimizer, group, flat, model, examples)
+    return _start(group, layout, program, flat, {}, None, None)
 
-    expected, treedef = jax.tree.flatten(traced.shapes)
-    if inner_state is None:
-        plan = traced.schedule(layout.splitter(), [s.split for s in layout.slots], layout.inner)
-        inner = traced.run(group, plan, weights)
-    else:
-        given = zip(_matching(inner_state, traced.shapes), layout.inner, expected, strict=True)
-        inner = [cast(own_share(group, x, split), like.dtype) for x, split, like in given]
-    kept = {i: x for i, x in enumerate(weights) if layout.slots[i].has_master}
-    return ZeroState.of(
-        layout,
-        layout.stacks.fold(kept, stack),
-        layout.inner_stacks.fold(dict(enumerate(inner)), stack),
-        treedef,
-        _loss_scale.start(group.context, loss_scale),
+
+def _shard(wrapped: Wrapped, layout: Layout, params: Params, *given: Any) -> ZeroState:
+    group, flat = locate(wrapped.context), FlatParams.of(params)
+    program = InitProgram(wrapped.optimizer, group, flat, layout.leaves)
+    return _start(group, layout, program, flat, *given)
+
+
+def _start(
+    group: Group,
+    layout: Layout,
+    program: InitProgram,
+    params: FlatParams,
+    masters: Leaves,
+    inner: list[jax.Array] | None,
+    scale: LossScaleState | float | None,
+) -> ZeroState:
+    held = HeldParams.of(params, layout)
+    specs = {i: leaf.sharding.spec for i, leaf in enumerate(layout.leaves)}
+    kept = [i for i, leaf in enumerate(layout.leaves) if leaf.has_master]
+    # A frozen 16-bit leaf is never joined again, so it may differ.
+    joined = (
+        i for i, x in enumerate(layout.leaves) if x.has_master or x.dtype == x.optimizer_dtype
     )
+    blocks = {i: held.arrays[i] for i in joined if not held.is_shard[i]}
+    require_same_params(group, params.names, blocks, layout.model)
+
+    def on_device(params: Leaves, masters: Leaves) -> tuple[Leaves, list[jax.Array]]:
+        weights = []
+        for i, leaf in enumerate(layout.leaves):
+            x = params[i] if held.is_shard[i] else zero_shard(params[i], leaf.sharding)
+            x = refreshed(masters[i].astype(leaf.optimizer_dtype), x) if i in masters else x
+            weights.append(x.astype(leaf.optimizer_dtype))
+        return {i: weights[i] for i in kept}, program(layout, weights) if inner is None else []
+
+    in_specs = held.specs, {i: specs[i] for i in masters}
+    out_specs = {i: specs[i] for i in kept}, [x.spec for x in layout.inner if inner is None]
+    weights, fresh = run_mapped(group, on_device, (held.arrays, masters), in_specs, out_specs)
+    return build_state(group, layout, program.shapes, weights, inner or fresh, scale)
 
 
-def leaf_name(path: Any) -> str:
-    """A path as text that is the same with and without the boxes that Flax puts around arrays."""
-    return keystr(path).removesuffix(".value")
+def _init_from_shapes(
+    wrapped: Wrapped, group: Group, shapes: FlatParams, model: Model, examples: ExtraArgs
+) -> ZeroState:
+    """Masters start at zero, and take the weights' values at the first step."""
+    layout, program = lay_out(wrapped.optimizer, group, shapes, model, examples)
+
+    def from_zeros() -> ZeroState:
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes.leaves)
+        return _start(group, layout, program, shapes.holding(zeros), {}, None, None)
+
+    if not (group.mapped or group.has_devices):
+        return jax.eval_shape(from_zeros)
+    for i, name in enumerate(shapes.names):
+        if program.reads(i):
+            raise ValueError(
+                f"This optimizer's state starts from the values of {name}, and a shape has none. "
+                "Pass real parameters, or use jax.eval_shape(tx.init, params)."
+            )
+    return jax.jit(from_zeros)()
 
 
-def _matching(given: Any, expected: Any) -> list[Any]:
-    theirs = {leaf_name(path): x for path, x in jax.tree.leaves_with_path(given, is_leaf=is_share)}
-    ours = {leaf_name(path): x for path, x in jax.tree.leaves_with_path(expected)}
+def _true_or_local(
+    group: Group, params: FlatParams, model: Model, masters: Masters
+) -> list[tuple[Any, Any]]:
+    """Each master with its parameter. It may have the true shape, or that of a device's block."""
+    entries = params.line_up(masters, "masters")
+    expected = (
+        jax.ShapeDtypeStruct(_nearest_shape(group, x, sharding), dtype_of(param))
+        for x, param, sharding in zip(entries, params.leaves, model, strict=True)
+    )
+    return list(zip(params.holding(expected).match(masters, "masters"), params.leaves, strict=True))
+
+
+def _nearest_shape(group: Group, x: Any, sharding: Sharding) -> tuple[int, ...]:
+    local = group.local_shape(sharding.model)
+    return local if getattr(x, "shape", None) == local else sharding.shape
+
+
+def _matching(group: Group, given: OptState, like: OptState, layout: Layout) -> Sequence[Any]:
+    theirs = {leaf_name(path): x for path, x in jax.tree.leaves_with_path(given, is_leaf=is_shard)}
+    names = (leaf_name(path) for path, _ in jax.tree.leaves_with_path(like))
+    ours = dict(zip(names, layout.inner, strict=True))
     for name in {**ours, **theirs}:
         if name not in theirs or name not in ours:
             cause = "is missing" if name in ours else "is not part of this optimizer's state"
-        elif theirs[name].shape != ours[name].shape:
-            cause = f"has shape {theirs[name].shape}, where {ours[name].shape} is expected"
+        elif np.shape(theirs[name]) != _nearest_shape(group, theirs[name], ours[name]):
+            cause = f"has shape {np.shape(theirs[name])}, where {ours[name].shape} is expected"
         else:
             continue
         raise ValueError(

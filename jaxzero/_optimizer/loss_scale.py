@@ -2,15 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxzero._core.compat import vary
 from jaxzero._core.context import DistContext, DynamicLossScale
-from jaxzero._core.group import Group
+from jaxzero._core.types import Axes
 
 
 @jax.tree_util.register_dataclass
@@ -72,11 +73,11 @@ def scale_of(scaler: Scaler) -> Any:
     return scaler[0] if scaler else 1.0
 
 
-def all_finite(group: Group, shares: Sequence[jax.Array]) -> jax.Array:
-    """Whether no device's `shares` hold inf or NaN. Every device gets the same answer."""
-    flags = [jnp.isfinite(share).all() for share in shares]
+def all_finite(shards: Iterable[jax.Array], axes: Axes) -> jax.Array:
+    """Whether no device along `axes` has inf or NaN in its `shards`. All get the same answer."""
+    flags = [jnp.isfinite(shard).all() for shard in shards]
     here = functools.reduce(jnp.logical_and, flags, jnp.array(True))
-    return lax.pmin(here.astype(jnp.int32), group.axes) > 0
+    return lax.pmin(vary(here.astype(jnp.int32), axes), axes) > 0
 
 
 def check_scaler(context: DistContext, scaler: Scaler) -> None:

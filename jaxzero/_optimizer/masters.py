@@ -1,29 +1,36 @@
 """Float32 master weights for parameters that are narrower than that."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
-from jaxzero._comm.collectives import as_bits
 from jaxzero._core.compat import varying_axes
+from jaxzero._core.dtypes import as_bits
 from jaxzero._core.group import Group
-from jaxzero._core.shard import is_share, take_share
-from jaxzero._core.sharding import Split
-from jaxzero._core.trees import Params
-from jaxzero._optimizer.fusion import Folded, stack
-from jaxzero._optimizer.state import ZeroState
+from jaxzero._core.shard import data_of, is_shard, zero_shard
+from jaxzero._core.sharding import others
+from jaxzero._core.trees import FlatParams
+from jaxzero._core.types import Leaves
+from jaxzero._optimizer.layout import Layout
 
 
-def own_share(group: Group, x: Any, split: Split) -> jax.Array:
-    """This device's share of `x`, which is a share already or else whole."""
-    return x.data if is_share(x) else take_share(group, x, split)
+class HeldParams(NamedTuple):
+    """The parameters' arrays, their specs, and whether each is a shard already or still a block."""
 
+    arrays: Leaves
+    specs: dict[int, P]
+    is_shard: list[bool]
 
-def cast(x: jax.Array, dtype: Any) -> jax.Array:
-    """`astype`, which a random key lacks even for its own dtype."""
-    return x if x.dtype == dtype else x.astype(dtype)
+    @classmethod
+    def of(cls, params: FlatParams, layout: Layout) -> "HeldParams":
+        flags = list(map(is_shard, params.leaves))
+        pairs = enumerate(zip(layout.leaves, flags, strict=True))
+        specs = {i: (x.sharding if flag else x.sharding.model).spec for i, (x, flag) in pairs}
+        return cls(dict(enumerate(map(data_of, params.leaves))), specs, flags)
 
 
 def refreshed(master: jax.Array, param: jax.Array) -> jax.Array:
@@ -34,17 +41,18 @@ def refreshed(master: jax.Array, param: jax.Array) -> jax.Array:
     return jnp.where(unchanged, master, param.astype(master.dtype))
 
 
-def weights(group: Group, params: Params, state: ZeroState) -> Folded:
-    """This device's share of each parameter, at the best precision that is known of it."""
-    layout, (masters, _) = state.layout, state.folded()
-    shares = {}
-    for i, param in layout.stacks.fold(dict(enumerate(params.leaves)), stack).items():
-        share = own_share(group, param, layout.splits[i])
+def current_weights(
+    group: Group, layout: Layout, params: Leaves, is_shard: Sequence[bool], masters: Leaves
+) -> Leaves:
+    """This device's shard of each parameter, fused, at the best precision that is known of it."""
+    weights = {}
+    for i, param in layout.fusion.fuse(params).items():
+        sharding = layout.shardings[i]
+        shard = param if is_shard[i] else zero_shard(param, sharding)
         # Parameters that were cast to varying for `grad` are still the same on every device.
-        is_whole = layout.splits[i].axis is None
-        repeated = group.context.data_axes if is_whole else group.context.replica_axes
-        cast_over = tuple(axis for axis in repeated if axis in varying_axes(share))
-        if cast_over and jnp.issubdtype(share.dtype, jnp.floating):
-            share = lax.pmax(share, cast_over)
-        shares[i] = refreshed(masters[i], share) if i in masters else share
-    return shares
+        replicated = others(group.joint_axes, sharding.axes)
+        cast_over = tuple(axis for axis in replicated if axis in varying_axes(shard))
+        if cast_over and jnp.issubdtype(shard.dtype, jnp.floating):
+            shard = lax.pmax(shard, cast_over)
+        weights[i] = refreshed(masters[i], shard) if i in masters else shard
+    return weights

@@ -1,4 +1,4 @@
-"""The wrapped optimizer, traced at the true shapes and run on shares."""
+"""The wrapped optimizer's `init` and `update`, traced at the true shapes and run on shards."""
 
 import dataclasses
 import functools
@@ -11,50 +11,49 @@ import optax
 from jax import lax
 
 from jaxzero import _partitioner as partitioner
-from jaxzero._core.compat import varying_axes
-from jaxzero._core.context import Axes
+from jaxzero._core.compat import tracing_on, varying_axes
+from jaxzero._core.dtypes import is_trainable
 from jaxzero._core.group import Group
-from jaxzero._core.shard import fill_padding, is_share
-from jaxzero._core.sharding import Split, Splitter
-from jaxzero._core.trees import Params, is_trainable
+from jaxzero._core.mapping import explaining_closures
+from jaxzero._core.shard import data_of, fill_padding, is_shard
+from jaxzero._core.sharding import Sharding, Splits
+from jaxzero._core.trees import FlatParams
+from jaxzero._core.types import ExtraArgs, Grads, Leaves, OptState, Params
 from jaxzero._optimizer.extras import as_abstract, as_given
-from jaxzero._optimizer.fusion import Folded, Stacks
-from jaxzero._optimizer.state import Layout, Slot, ZeroState, is_stacked
-
-# What a function raises when it lacks a keyword argument that it reads, defaults or checks.
-MISSING_ARGUMENT = (
-    AssertionError,
-    AttributeError,
-    LookupError,
-    NameError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
+from jaxzero._optimizer.fusion import Fusion
+from jaxzero._optimizer.layout import Layout, LeafSpec, model_axes_of, state_shardings
 
 
-def _abstract(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, dtype)
+class Program:
+    """A function of the optimizer as a graph. It can be traced anywhere, and runs on each device.
 
+    Attributes:
+        group: The devices, as per-device code sees them.
+        params: The parameters as the optimizer sees them: abstract, at their true shapes.
+        block: The graph.
+        shapes: The function's result, in the abstract.
+    """
 
-def seen_params(params: Params, slots: Sequence[Slot]) -> Any:
-    """The parameters as the optimizer sees them, in the abstract."""
-    return params.tree(_abstract(slot.split.shape, slot.seen_as) for slot in slots)
+    def __init__(self, caller: Group, params: FlatParams, leaves: Sequence[LeafSpec]) -> None:
+        self._caller, self.group = caller, caller.per_device(model_axes_of(leaves))
+        abstract = (jax.ShapeDtypeStruct(x.sharding.shape, x.optimizer_dtype) for x in leaves)
+        self.params = params.holding(abstract)
 
+    def _trace(self, fn: Callable[..., Any], *abstract: Any) -> None:
+        unmapped = [(axis, self._caller.size((axis,))) for axis in self._caller.global_axes]
 
-def seen_state(state: ZeroState) -> Any:
-    """The wrapped optimizer's state at its true shapes, in the abstract."""
-    layout, (_, inner) = state.layout, state.folded()
-    leaves = layout.inner_stacks.unfold(inner, lambda stack: [stack] * len(stack))
-    shapes = (_abstract(split.shape, leaves[i].dtype) for i, split in enumerate(layout.inner))
-    return jax.tree.unflatten(jax.tree.structure(state.zero_inner, is_leaf=is_stacked), shapes)
+        def trace_on(group: Group) -> None:
+            with explaining_closures(self._caller), tracing_on(group.mesh.abstract_mesh):
+                self.block, self.shapes = partitioner.trace(fn, *abstract, axis_env=unmapped)
 
-
-class Traced:
-    """A function of trees of whole arrays, to be run on shares."""
-
-    def __init__(self, axes: Axes, fn: Callable[..., Any], *abstract: Any) -> None:
-        self.block, self.shapes = partitioner.trace(fn, *abstract)
+        try:
+            trace_on(self.group)
+        except ValueError:
+            # A sharding constraint over a model axis, which tracing drops, needs that axis Auto.
+            if not (self._caller.model_axes and self._caller.mesh.abstract_mesh.are_all_axes_auto):
+                raise
+            trace_on(self._caller)
+        axes = self.group.joint_axes
         for value in partitioner.varying(self.block, axes):
             value.varies = True
         if any(value.varies for value in self.block.results):
@@ -68,30 +67,26 @@ class Traced:
         """Whether the leaf at `position` among the arguments is used."""
         return self.block.arguments[position] in self.block.reads
 
-    def schedule(
-        self, splitter: Splitter, takes: Sequence[Split | None], gives: Sequence[Split]
+    def _schedule(
+        self, arguments: Sequence[Sharding | None], results: Sequence[Sharding] | None
     ) -> partitioner.Schedule:
-        held = {
-            x: split.axis for x, split in zip(self.block.arguments, takes, strict=True) if split
-        }
-        return partitioner.schedule(self.block, held, splitter, [split.axis for split in gives])
+        pairs = zip(self.block.arguments, arguments, strict=True)
+        held = {value: sharding.splits for value, sharding in pairs if sharding}
+        wanted = None if results is None else [x.splits for x in results]
+        return partitioner.schedule(self.block, held, wanted)
 
-    def run(
-        self, group: Group, plan: partitioner.Schedule, arguments: Sequence[Any]
-    ) -> list[jax.Array]:
-        """Shares of the results, with zeros for padding and with no weak types."""
+    def _run(self, plan: partitioner.Schedule, arguments: Sequence[Any]) -> list[jax.Array]:
+        """Shards of the results, with zeros for padding and with no weak types."""
         for value in self.block.captures:
-            if varying_axes(value.constant) & set(group.context.data_axes):
+            if varying_axes(value.constant) & set(self.group.joint_axes):
                 raise ValueError(
                     "The optimizer closes over a value that differs between devices, so they "
                     "would take different steps. Average it first with lax.pmean."
                 )
-        results = partitioner.evaluate(group, plan, arguments)
+        results = partitioner.evaluate(self.group, plan, arguments)
         return [
-            fill_padding(
-                group, _strongly_typed(x, value.dtype), Split(value.shape, axis, group.n), 0
-            )
-            for x, value, axis in zip(results, self.block.results, plan.gives, strict=True)
+            fill_padding(_strongly_typed(x, value.dtype), Sharding(value.shape, splits), 0)
+            for x, value, splits in zip(results, self.block.results, plan.results, strict=True)
         ]
 
 
@@ -101,107 +96,148 @@ def _strongly_typed(x: Any, dtype: Any) -> jax.Array:
     return lax.convert_element_type(x, dtype)
 
 
-class TracedUpdate(Traced):
-    """`optimizer.update` for one tree of parameters, and an `inner_state` in the abstract.
+class InitProgram(Program):
+    def __init__(
+        self,
+        optimizer: optax.GradientTransformation,
+        caller: Group,
+        params: FlatParams,
+        leaves: Sequence[LeafSpec],
+    ) -> None:
+        super().__init__(caller, params, leaves)
+        self._trace(optimizer.init, self.params.tree(self.params.leaves))
+
+    def __call__(self, layout: Layout, weights: Sequence[jax.Array]) -> list[jax.Array]:
+        """This device's shard of each leaf of the state, unfused."""
+        plan = self._schedule([leaf.sharding for leaf in layout.leaves], layout.inner)
+        return self._run(plan, weights)
+
+
+class UpdateProgram(Program):
+    """`optimizer.update`. It must be given a layout before it runs.
 
     Attributes:
-        wanted: For each parameter, whether the optimizer reads its gradient.
-        moving: For each parameter, whether its update can be anything but zero.
-        extra_read: For each leaf of the extra arguments, whether it is read.
-        treedef: The new inner state's structure.
+        needs_grad: For each parameter, whether the optimizer reads its gradient.
+        is_updated: For each parameter, whether its update can be anything but zero.
+        extra_is_read: For each leaf of the extra arguments, whether it is read.
+        state_treedef: The structure of the new state.
+        layout: That of the state that comes in.
         new_layout: That of the new state, whose shapes may differ from the old one's.
     """
 
     def __init__(
         self,
         optimizer: optax.GradientTransformationExtraArgs,
-        params: Params,
-        layout: Layout,
-        inner_state: Any,
-        extra: dict[str, Any],
+        caller: Group,
+        params: FlatParams,
+        leaves: Sequence[LeafSpec],
+        state: OptState,
+        extra: ExtraArgs,
     ) -> None:
-        def update(grads: Any, state: Any, weights: Any, extra: dict[str, Any]) -> Any:
+        def update(grads: Grads, state: OptState, weights: Params, extra: ExtraArgs) -> Any:
             updates, state = optimizer.update(grads, state, weights, **as_given(extra))
-            return params.match(updates, "the optimizer's updates"), state
+            return self.params.match(updates, "the optimizer's updates"), state
 
-        def seen(x: Any) -> Any:
-            weak = not is_share(x) and jax.typeof(x).weak_type
-            return jax.ShapeDtypeStruct(
-                x.shape, (x.data if is_share(x) else x).dtype, weak_type=weak
-            )
+        def abstract(x: Any) -> jax.ShapeDtypeStruct:
+            weak = not is_shard(x) and jax.typeof(x).weak_type
+            return jax.ShapeDtypeStruct(x.shape, data_of(x).dtype, weak_type=weak)
 
-        like_params = seen_params(params, layout.slots)
-        seen_extra = jax.tree.map(seen, extra, is_leaf=is_share)
-        super().__init__(layout.axes, update, like_params, inner_state, like_params, seen_extra)
-
-        trainable = [is_trainable(slot.dtype) for slot in layout.slots]
-        updates = zip(trainable, self.block.results, strict=False)
-        self.wanted = [can and self.reads(i) for i, can in enumerate(trainable)]
-        self.moving = [can and not partitioner.is_zero(update) for can, update in updates]
-        given = jax.tree.leaves(extra, is_leaf=is_share)
-        self.extra_splits = [x.split if is_share(x) else None for x in given]
-        self.extra_read = [self.reads(i - len(given)) for i in range(len(given))]
-        self.treedef = jax.tree.structure(self.shapes[1])
-        self.stack(layout)
-
-    def stack(self, layout: Layout) -> bool:
-        """Makes this work on the stacks of `layout`. Tells whether it keeps them in one piece."""
-        splitter, count = layout.splitter(), len(layout.slots)
-        inner = tuple(splitter(x.shape, x.dtype) for x in jax.tree.leaves(self.shapes[1]))
-        self.layout = self.new_layout = layout
-        if [split.shape for split in inner] != [split.shape for split in layout.inner]:
-            self.new_layout = dataclasses.replace(layout, inner=inner, inner_stacks=Stacks())
-        if not layout.stacks.members:
-            return True
-        stacks = layout.stacks
-        takes = (
-            stacks + layout.inner_stacks.shifted(count) + stacks.shifted(count + len(layout.inner))
+        super().__init__(caller, params, leaves)
+        weights = self.params.tree(self.params.leaves)
+        self._trace(
+            update, weights, state, weights, jax.tree.map(abstract, extra, is_leaf=is_shard)
         )
-        gives = stacks + self.new_layout.inner_stacks.shifted(count)
-        self.block, intact = partitioner.vectorize(self.block, takes.members, gives.members)
+
+        trainable = [is_trainable(leaf.dtype) for leaf in leaves]
+        updates = zip(trainable, self.block.results, strict=False)
+        self.needs_grad = [can and self.reads(i) for i, can in enumerate(trainable)]
+        self.is_updated = [can and not partitioner.is_zero(update) for can, update in updates]
+        given = jax.tree.leaves(extra, is_leaf=is_shard)
+        self.extra_is_read = [self.reads(i - len(given)) for i in range(len(given))]
+        self.extra_shardings = [
+            caller.resolve(x.sharding) if is_shard(x) else Sharding(x.shape) for x in given
+        ]
+        self.state_treedef = jax.tree.structure(self.shapes[1])
+
+    def computed_splits(self, layout: Layout) -> dict[int, Splits]:
+        """How each leaf of the new state is split, if only the parameters' shardings are given."""
+        if not self._keeps_shapes(layout):
+            return {}
+        params = [leaf.sharding for leaf in layout.leaves]
+        given = [*params, *[None] * len(layout.inner), *params, *self.extra_shardings]
+        return dict(enumerate(self._schedule(given, None).results[len(params) :]))
+
+    def use(self, layout: Layout) -> bool:
+        """Adopts `layout`, once. Tells whether its fused groups all stay in one piece."""
+        self.layout = self.new_layout = layout
+        if not self._keeps_shapes(layout):
+            inner = state_shardings(self.group, self.params, layout.leaves, self.shapes[1])
+            self.new_layout = dataclasses.replace(
+                layout, inner=inner, inner_fusion=Fusion(), stored=None
+            )
+        if not layout.fusion.groups:
+            return True
+        params, count = layout.fusion, len(layout.leaves)
+        state, new_state = layout.inner_fusion, self.new_layout.inner_fusion
+        arguments = params + state.shifted(count) + params.shifted(count + len(layout.inner))
+        results = params + new_state.shifted(count)
+        self.block, intact = partitioner.vectorize(self.block, arguments.groups, results.groups)
         return intact and self.new_layout is layout
 
     @functools.cached_property
-    def plan(self) -> partitioner.Schedule:
+    def schedule(self) -> partitioner.Schedule:
         layout = self.layout
-        takes = self._arguments(layout.splits, layout.inner_splits, layout.splits)
-        gives = [*layout.splits.values(), *self.new_layout.inner_splits.values()]
-        return self.schedule(layout.splitter(), takes + self.extra_splits, gives)
+        arguments = self._in_order(layout.shardings, layout.inner_shardings, layout.shardings)
+        results = [*layout.shardings.values(), *self.new_layout.inner_shardings.values()]
+        return self._schedule(arguments + self.extra_shardings, results)
 
     def __call__(
-        self, group: Group, grads: Folded, inner: Folded, weights: Folded, extra: Sequence[Any]
-    ) -> tuple[Folded, Folded]:
-        """Shares of the updates and of the new state. A gradient that is not wanted is absent."""
+        self, grads: Leaves, state: Leaves, weights: Leaves, extra: Sequence[Any]
+    ) -> tuple[Leaves, Leaves]:
+        """Shards of the updates that are not zero, and of the new state. All of them are fused."""
         layout = self.layout
-        seen = {i: x.astype(layout.slots[i].seen_as) for i, x in weights.items()}
-        # Only an integer leaf's gradient is read and yet not wanted.
-        zeros = {i: jnp.zeros_like(x) for i, x in seen.items() if i not in grads and self.reads(i)}
-        extra = [x.data if is_share(x) else x for x in extra]
-        arguments = self._arguments(grads | zeros, inner, seen) + extra
-        results = iter(self.run(group, self.plan, arguments))
-        updates = {i: next(results) for i in layout.splits}
-        return updates, dict(zip(self.new_layout.inner_splits, results, strict=True))
+        weights = {i: x.astype(layout.leaves[i].optimizer_dtype) for i, x in weights.items()}
+        # Only an integer leaf's gradient is read and yet absent.
+        zeros = {
+            i: jnp.zeros_like(x) for i, x in weights.items() if i not in grads and self.reads(i)
+        }
+        arguments = [*self._in_order(grads | zeros, state, weights), *extra]
+        results = iter(self._run(self.schedule, arguments))
+        updates = {i: next(results) for i in layout.shardings}
+        state = dict(zip(self.new_layout.inner_shardings, results, strict=True))
+        return {i: updates[i] for i in self.fused_positions(self.is_updated)}, state
 
-    def _arguments(self, grads: Folded, inner: Folded, weights: Folded) -> list[Any]:
-        params, leaves = range(len(self.layout.slots)), range(len(self.layout.inner))
-        return [*map(grads.get, params), *map(inner.get, leaves), *map(weights.get, params)]
+    def fused_positions(self, flags: Sequence[bool]) -> list[int]:
+        """The positions, after fusing, at which a parameter has its flag set."""
+        return [
+            i for i, flag in self.layout.fusion.fuse(dict(enumerate(flags)), any).items() if flag
+        ]
+
+    def _keeps_shapes(self, layout: Layout) -> bool:
+        new = [x.shape for x in jax.tree.leaves(self.shapes[1])]
+        return new == [sharding.shape for sharding in layout.inner]
+
+    def _in_order(self, grads: Leaves, state: Leaves, weights: Leaves) -> list[Any]:
+        params, inner = range(len(self.layout.leaves)), range(len(self.layout.inner))
+        return [*map(grads.get, params), *map(state.get, inner), *map(weights.get, params)]
 
 
-def trace_with_loss(
+def trace_update(
     optimizer: optax.GradientTransformationExtraArgs,
-    params: Params,
-    layout: Layout,
-    inner: Any,
-    extra: dict[str, Any] | None = None,
-) -> TracedUpdate:
-    """The update with the `extra` arguments, and with the loss as `value` if it fails without."""
-    extra = as_abstract(extra or {})
+    caller: Group,
+    params: FlatParams,
+    leaves: Sequence[LeafSpec],
+    state: OptState,
+    examples: ExtraArgs | None = None,
+) -> UpdateProgram:
+    """The update with `examples` as its arguments, and the loss as `value` if it fails without."""
+    trace = functools.partial(UpdateProgram, optimizer, caller, params, leaves, state)
+    extra = as_abstract(examples or {})
     try:
-        return TracedUpdate(optimizer, params, layout, inner, extra)
-    except MISSING_ARGUMENT as error:
+        return trace(extra)
+    except Exception as error:  # An optimizer may complain of a missing argument in any way.
         try:
-            loss = {"value": _abstract((), jnp.float32)}
-            return TracedUpdate(optimizer, params, layout, inner, loss | extra)
-        except MISSING_ARGUMENT as second:
+            return trace({"value": jax.ShapeDtypeStruct((), jnp.float32)} | extra)
+        except Exception as second:
             error.add_note(f"Given the loss as `value`, it fails with {second!r}.")
         raise

@@ -1,85 +1,44 @@
-"""The state of a sharded optimizer, and what it remembers of how it was made."""
+"""The state of a sharded optimizer, and the one function that builds it."""
 
-import dataclasses
 import functools
-import operator
-from collections.abc import Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax.tree_util import keystr
+from jax.sharding import PartitionSpec as P
 
-from jaxzero._core.compat import varying_axes
-from jaxzero._core.context import Axes, DistContext
-from jaxzero._core.group import Group, locate, spec_of
-from jaxzero._core.shard import NotAnArray, is_share
-from jaxzero._core.sharding import Split, Splitter
-from jaxzero._core.trees import Params
-from jaxzero._optimizer.fusion import Folded, Stacks
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Slot:
-    """One parameter: its split, its own dtype, and the dtype in which the optimizer sees it."""
-
-    split: Split
-    dtype: Any
-    seen_as: Any
-    has_master: bool
+from jaxzero._core.dtypes import cast
+from jaxzero._core.group import Group
+from jaxzero._core.mapping import run_mapped
+from jaxzero._core.sharding import Sharding
+from jaxzero._core.types import Leaves, OptState
+from jaxzero._optimizer import loss_scale
+from jaxzero._optimizer.layout import Layout
+from jaxzero._optimizer.loss_scale import LossScaleState, Scaler
+from jaxzero._optimizer.reading import (
+    Fused,
+    as_in_optax,
+    hidden_fields,
+    is_fused,
+    without_stand_ins,
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """The true shapes behind a state. It goes by position, since Flax changes a tree's paths."""
+class StateArrays(NamedTuple):
+    """The arrays of a state as a step works on them: flat, and fused."""
 
-    axes: Axes
-    n: int
-    slots: tuple[Slot, ...]
-    inner: tuple[Split, ...]
-    stacks: Stacks  # Of the parameters, and of their masters.
-    inner_stacks: Stacks
-
-    def __hash__(self) -> int:
-        return hash((self.n, len(self.slots)))  # JAX asks for it at every call of a step.
-
-    def __repr__(self) -> str:
-        return f"Layout(n={self.n})"
-
-    def splitter(self) -> Splitter:
-        own = [slot.split for slot in self.slots]
-        return Splitter(self.n, [*self.splits.values(), *own])
-
-    @functools.cached_property
-    def splits(self) -> dict[int, Split]:
-        """Of the parameters, folded."""
-        return self.stacks.splits([slot.split for slot in self.slots])
-
-    @functools.cached_property
-    def inner_splits(self) -> dict[int, Split]:
-        return self.inner_stacks.splits(self.inner)
-
-    def stack_positions(self) -> tuple[list[int], list[int]]:
-        """Where the stacks of masters stand, and those of the inner state."""
-        masters = [stack[0] for stack in self.stacks.members if self.slots[stack[0]].has_master]
-        return masters, [stack[0] for stack in self.inner_stacks.members]
-
-
-class Stacked(NamedTuple):
-    """Stands in the inner state for a leaf that is held in a stack."""
-
-
-def is_stacked(x: object) -> bool:
-    return isinstance(x, Stacked)
+    masters: Leaves
+    inner: Leaves
+    scaler: Scaler
 
 
 class _Fields(NamedTuple):
     zero_hidden: dict[str, None]
     zero_masters: tuple[Any, ...]
-    zero_inner: Any
-    zero_stacks: tuple[Any, ...]
-    zero_scaler: tuple[Any, ...]
+    zero_inner: OptState
+    zero_fused: tuple[Any, ...]
+    zero_scaler: Scaler
+    zero_token: Any
     zero_layout: dict[Layout, None]
 
 
@@ -89,14 +48,16 @@ class ZeroState(_Fields):
     Its own fields are private. None is named like one of optax's, which `optax.tree.get` needs.
 
     Attributes:
-        zero_masters: For each parameter, a share of its float32 master, or `None`.
-        zero_inner: The wrapped optimizer's state, with a share for each leaf.
-        zero_stacks: Shares of stacks, whose members are left out of the two fields above.
+        zero_hidden: Repeats the name of each field of the inner state that is padded or fused.
+            So `optax.tree.get` and `map_params` fail on those, and their error shows the remedy.
+        zero_masters: For each parameter, a shard of its float32 master, or `None`.
+        zero_inner: The wrapped optimizer's state, with a shard for each leaf.
+        zero_fused: Shards of fused groups, whose members are left out of the two fields above.
         zero_scaler: The loss scale and its counters, if there are any.
+        zero_token: One flag, if there is no other array. JAX reports an error of a running `init`
+            only through the arrays that it returns.
         zero_layout: Has the layout as its key. JAX treats a key as static, and unlike a registered
             class it passes through the serializers of Flax and Orbax.
-        zero_hidden: Repeats the name of each field of the inner state that is padded or stacked.
-            So `optax.tree.get` and `map_params` fail on those, and their error shows the remedy.
     """
 
     __slots__ = ()
@@ -105,10 +66,10 @@ class ZeroState(_Fields):
         if name.startswith("_"):
             raise AttributeError(name)
         getattr(self.zero_inner, name)  # A name that is not there costs no more than this.
-        return getattr(self._as_in_optax(), name)
+        return getattr(as_in_optax(self.layout, self.zero_inner), name)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._as_in_optax()[index]
+        return as_in_optax(self.layout, self.zero_inner)[index]
 
     @property
     def count(self) -> Any:
@@ -118,130 +79,74 @@ class ZeroState(_Fields):
     def _replace(self, **fields: Any) -> "ZeroState":
         inner = {name: fields.pop(name) for name in list(fields) if name not in self._fields}
         if inner:
-            fields["zero_inner"] = self.zero_inner._replace(**inner)
+            fields["zero_inner"] = self.zero_inner._replace(**without_stand_ins(inner))
         return super()._replace(**fields)
 
-    def _as_in_optax(self) -> Any:
-        """The inner state, with a stand-in for each array that does not have its true shape."""
-        layout, (_, held) = self.layout, self.folded()
-        leaves = layout.inner_stacks.unfold(held, jnp.unstack)
-        found = iter(
-            leaves[i]
-            if getattr(leaves[i], "shape", ()) == split.shape or split.axis is None
-            else None
-            for i, split in enumerate(layout.inner)
-        )
-        return _with_leaves(self.zero_inner, found)
+    @classmethod
+    def pattern(cls, inner: OptState) -> "ZeroState":
+        """What `optax.tree.map_params` matches against a state to find the parameters in it."""
+        anything: Any = 0
+        return cls({}, anything, inner, (), anything, anything, anything)
 
     @classmethod
-    def pattern(cls, inner: Any) -> "ZeroState":
-        """What `optax.tree.map_params` matches against a state to find the parameters in it."""
-        return cls({}, 0, inner, (), 0, 0)  # type: ignore[arg-type]
+    def of(cls, layout: Layout, treedef: Any, arrays: StateArrays, token: Any) -> "ZeroState":
+        """The inverse of `arrays`. `treedef` is that of the wrapped optimizer's own state."""
+        layout = layout.stored or layout
+        masters, inner = dict(arrays.masters), dict(arrays.inner)
+        of_masters, of_inner = _fused_positions(layout)
+        fused = (*map(masters.pop, of_masters), *map(inner.pop, of_inner))
+        return cls(
+            hidden_fields(layout, treedef),
+            tuple(masters.get(i) for i in range(len(layout.leaves))),
+            treedef.unflatten(inner.get(i, Fused()) for i in range(len(layout.inner))),
+            fused,
+            arrays.scaler,
+            token,
+            {layout: None},
+        )
 
     @property
     def layout(self) -> Layout:
         (layout,) = self.zero_layout
         return layout
 
-    @classmethod
-    def of(
-        cls, layout: Layout, masters: Folded, inner: Folded, treedef: Any, scaler: tuple[Any, ...]
-    ) -> "ZeroState":
-        """The inverse of `folded`. `treedef` is that of the wrapped optimizer's own state."""
-        masters, inner = dict(masters), dict(inner)
-        of_masters, of_inner = layout.stack_positions()
-        stacks = (*map(masters.pop, of_masters), *map(inner.pop, of_inner))
-        return cls(
-            _hidden_fields(layout, treedef),
-            tuple(masters.get(i) for i in range(len(layout.slots))),
-            treedef.unflatten(inner.get(i, Stacked()) for i in range(len(layout.inner))),
-            stacks,
-            scaler,
-            {layout: None},
-        )
+    @property
+    def inner_treedef(self) -> Any:
+        return jax.tree.structure(self.zero_inner, is_leaf=is_fused)
 
-    def folded(self) -> tuple[Folded, Folded]:
-        """The masters, and the leaves of the inner state."""
+    def arrays(self) -> StateArrays:
         masters = {i: x for i, x in enumerate(self.zero_masters) if x is not None}
-        leaves = jax.tree.leaves(self.zero_inner, is_leaf=is_stacked)
-        inner = {i: x for i, x in enumerate(leaves) if not is_stacked(x)}
-        of_masters, of_inner = self.layout.stack_positions()
-        masters.update(zip(of_masters, self.zero_stacks, strict=False))
-        inner.update(zip(of_inner, self.zero_stacks[len(of_masters) :], strict=True))
-        return masters, inner
+        leaves = jax.tree.leaves(self.zero_inner, is_leaf=is_fused)
+        inner = {i: x for i, x in enumerate(leaves) if not is_fused(x)}
+        of_masters, of_inner = _fused_positions(self.layout)
+        masters.update(zip(of_masters, self.zero_fused, strict=False))
+        inner.update(zip(of_inner, self.zero_fused[len(of_masters) :], strict=True))
+        return StateArrays(masters, inner, self.zero_scaler)
 
-    def splits(self) -> list[Split]:
-        """The split of each leaf of this state."""
+    def leaf_shardings(self, group: Group | None = None) -> list[Sharding]:
+        """The sharding of each leaf in order, as stored or as it applies in `group`."""
+        layout = self.layout.resolved(group) if group else self.layout
+        masters, inner = dict(layout.master_shardings), dict(layout.inner_shardings)
+        of_masters, of_inner = _fused_positions(layout)
+        fused = [*map(masters.pop, of_masters), *map(inner.pop, of_inner)]
+        scalars = len(jax.tree.leaves((self.zero_scaler, self.zero_token)))
+        return [*masters.values(), *inner.values(), *fused, *[Sharding(())] * scalars]
+
+    def abstract_inner(self) -> OptState:
+        """The wrapped optimizer's state at its true shapes."""
         layout = self.layout
-        masters = {i: split for i, split in layout.splits.items() if layout.slots[i].has_master}
-        inner = dict(layout.inner_splits)
-        of_masters, of_inner = layout.stack_positions()
-        stacks = [*map(masters.pop, of_masters), *map(inner.pop, of_inner)]
-        scaler = [Split((), None, layout.n)] * len(self.zero_scaler)
-        return [*masters.values(), *inner.values(), *stacks, *scaler]
-
-    def split_axes(self) -> list[int | None]:
-        return [split.axis for split in self.splits()]
+        leaves = layout.inner_fusion.unfuse(self.arrays().inner, lambda x: [x] * len(x))
+        shapes = (
+            jax.ShapeDtypeStruct(x.shape, leaves[i].dtype) for i, x in enumerate(layout.inner)
+        )
+        return jax.tree.unflatten(self.inner_treedef, shapes)
 
 
-def _hidden_fields(layout: Layout, treedef: Any) -> dict[str, Any]:
-    """The names of the fields and named tuples that hold a padded or stacked leaf."""
-    stacked = {i for members in layout.inner_stacks.members for i in members}
-    hidden = {i for i, split in enumerate(layout.inner) if split.is_padded or i in stacked}
-    names: dict[str, Any] = {}
-
-    def visit(node: Any, is_state: bool) -> None:
-        fields = node._asdict() if hasattr(node, "_fields") else {}
-        if is_state and isinstance(node, dict):  # Deeper dicts have the parameters' names.
-            fields = {key: x for key, x in node.items() if isinstance(key, str)}
-        holding = [name for name, x in fields.items() if hidden & set(jax.tree.leaves(x))]
-        if holding and isinstance(node, tuple):
-            holding.append(type(node).__name__)
-        names.update(dict.fromkeys(holding))
-        if not jax.tree_util.all_leaves([node]):
-            for child in jax.tree.leaves(node, is_leaf=lambda x: x is not node):
-                visit(child, is_state and type(node) is tuple)
-
-    if hidden:
-        names["(padded or stacked: use tx.unshard)"] = None
-        visit(treedef.unflatten(range(treedef.num_leaves)), True)
-    return names
-
-
-def _with_leaves(node: Any, leaves: Iterator[Any]) -> Any:
-    """`node` with new leaves. A part that does not change stays the same object, to be edited."""
-    if is_stacked(node) or jax.tree_util.all_leaves([node]):
-        leaf = next(leaves)
-        return _Unreadable() if leaf is None else leaf
-    children, treedef = jax.tree.flatten(node, is_leaf=lambda x: x is not node)
-    new = [_with_leaves(child, leaves) for child in children]
-    return node if all(map(operator.is_, new, children)) else jax.tree.unflatten(treedef, new)
-
-
-_USE_UNSHARD = (
-    "This part of the state is padded, stacked or one device's share. Read it from "
-    "tx.unshard(params, state).inner_state, and change it with tx.shard."
-)
-
-
-class _Unreadable(NotAnArray):
-    def refuse(self) -> NoReturn:
-        raise ValueError(_USE_UNSHARD)
-
-    shape = dtype = property(refuse)
-
-    def __repr__(self) -> str:
-        return f"<{_USE_UNSHARD}>"
-
-
-def _placeholder_type() -> type:
-    seen: list[Any] = []
-    optax.tree.map_params(seen.append, None, None)
-    return type(seen[0])
-
-
-# What `optax.tree.map_params` gives to `init` in place of the parameters.
-ParamsPlaceholder = _placeholder_type()
+def _fused_positions(layout: Layout) -> tuple[list[int], list[int]]:
+    masters = [
+        members[0] for members in layout.fusion.groups if layout.leaves[members[0]].has_master
+    ]
+    return masters, [members[0] for members in layout.inner_fusion.groups]
 
 
 def is_state(x: object) -> bool:
@@ -257,102 +162,72 @@ def require_state(state: Any) -> ZeroState:
     return state
 
 
-def check_state(group: Group, state: ZeroState, params: Params) -> None:
-    """Refuses a state that was not made for these devices and parameters."""
-    layout = require_state(state).layout
-    if layout.n != group.n:
-        raise ValueError(
-            f"This state was made for N={layout.n} devices, but the axis "
-            f"{group.context.axis_name!r} has {group.n}. Move it with unshard on the old optimizer "
-            "and shard on the new one, or through jaxzero.checkpoint."
-        )
-    if group.mapped and _places(group, layout.axes) != _places(group, group.axes):
-        raise ValueError(
-            f"This state is split over the axes {layout.axes}, but this optimizer's are "
-            f"{group.axes}, so devices would get each other's shares. Name the same axes in the "
-            "same order, or move it with unshard on the old optimizer and shard on the new one."
-        )
-    _check_params(layout, params)
-    leaves, splits = jax.tree.leaves_with_path(state), state.splits()
-    if len(leaves) != len(splits):
-        raise ValueError(
-            f"This state has {len(leaves)} leaves, but was made with {len(splits)}. To change its "
-            "structure, edit tx.unshard(params, state).inner_state and pass that to tx.shard."
-        )
-    must_vary = set(group.axes) if group.n > 1 and group.is_checked() else set()
-    for (path, leaf), split in zip(leaves, splits, strict=True):
-        wanted = split.share_shape if group.mapped else split.padded_shape
-        if jnp.shape(leaf) != wanted:
-            cause = f"has shape {jnp.shape(leaf)}, where {wanted} is expected"
-        elif split.axis is not None and not must_vary <= varying_axes(leaf):
-            cause = f"is not split over {group.context.axis_name!r}"
-        else:
-            continue
-        raise ValueError(f"state{keystr(path)} {cause}. {_remedy(group)}")
+def specs_of(shardings: dict[int, Sharding]) -> dict[int, P]:
+    return {i: sharding.spec for i, sharding in shardings.items()}
 
 
-def _places(group: Group, axes: Axes) -> Axes:
-    """What decides which device holds which share. Axes of another mesh were renamed."""
-    known = set(axes) <= set(group.mesh.axis_names)
-    return tuple(axis for axis in (axes if known else group.axes) if group.mesh.shape[axis] > 1)
+def array_specs(layout: Layout) -> Any:
+    """The specs of a state's `arrays`."""
+    scaler: Any = P()
+    return StateArrays(specs_of(layout.master_shardings), specs_of(layout.inner_shardings), scaler)
 
 
-def _remedy(group: Group) -> str:
-    edited = " To set an array, edit tx.unshard(params, state).inner_state and call tx.shard."
-    if group.mapped:
-        return (
-            "Under shard_map, give tx.partition_specs(state) as the state's in_specs and "
-            "out_specs. Under pmap, make the state with jax.pmap(tx.init, axis_name)." + edited
-        )
-    return (
-        "Pass the state as init returned it; one made under pmap is for steps under pmap." + edited
+def needs_token(group: Group, layout: Layout) -> bool:
+    return not (layout.master_shardings or layout.inner or group.context.has_scaler)
+
+
+def build_state(
+    group: Group,
+    layout: Layout,
+    like: OptState,
+    weights: Leaves,
+    inner: list[jax.Array],
+    scale: LossScaleState | float | None,
+) -> ZeroState:
+    """A state from arrays that are sharded as `layout` says, for `init`, `shard` and `restore`.
+
+    An array that is not fused, and has the right dtype, becomes part of the state with no copy.
+
+    Args:
+        group: The devices, as the caller sees them.
+        layout: From `lay_out`.
+        like: The wrapped optimizer's state, in the abstract.
+        weights: The value of each parameter that has a master.
+        inner: The leaves of the wrapped optimizer's state.
+        scale: Where the loss scale starts, if not as the settings say.
+    """
+    expected, treedef = jax.tree.flatten(like)
+    leaves = enumerate(layout.leaves)
+    masters = {i: cast(weights[i], leaf.optimizer_dtype) for i, leaf in leaves if leaf.has_master}
+    state = {i: cast(x, expected[i].dtype) for i, x in enumerate(inner)}
+    members = layout.fusion.members_among(masters), layout.inner_fusion.members_among(state)
+    made, token = _fuse_and_start(group, layout, *members, scale)
+    arrays = StateArrays(
+        {i: made.masters.get(i, masters[i]) for i in layout.master_shardings},
+        {i: made.inner.get(i, state[i]) for i in layout.inner_shardings},
+        made.scaler,
     )
+    return ZeroState.of(layout, treedef, arrays, token)
 
 
-def _check_params(layout: Layout, params: Params) -> None:
-    if len(params.leaves) != len(layout.slots):
-        raise ValueError(
-            f"params has {len(params.leaves)} leaves, but the state was made for "
-            f"{len(layout.slots)}. Pass the tree that init was given, or call init again."
-        )
-    for name, leaf, slot in zip(params.names, params.leaves, layout.slots, strict=True):
-        if leaf.shape != slot.split.shape:
-            raise ValueError(
-                f"{name} has shape {leaf.shape}, but the state was made for {slot.split.shape}. "
-                "Pass parameters shaped like those that init was given, or call init again."
-            )
-        if (dtype := (leaf.data if is_share(leaf) else leaf).dtype) != slot.dtype:
-            raise ValueError(
-                f"{name} is {dtype}, but was {slot.dtype} at init. eqx.apply_updates and a "
-                "plain sum widen 16-bit weights: use tx.step or optax.apply_updates. To change a "
-                "dtype on purpose, rebuild the state with tx.unshard and tx.shard."
-            )
-        if is_share(leaf) and leaf.split != slot.split:
-            raise ValueError(
-                f"{name} is not split as it was at init. Call tx.init on the result of "
-                "tx.shard_params, with the same devices and the same `stacked`."
-            )
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _fuse_and_start(
+    group: Group, layout: Layout, masters: Leaves, inner: Leaves, scale: Any
+) -> tuple[StateArrays, Any]:
+    def on_device(masters: Leaves, inner: Leaves, scale: Any) -> tuple[StateArrays, Any]:
+        fused = layout.fusion.fuse(masters), layout.inner_fusion.fuse(inner)
+        token = jnp.array(True) if needs_token(group, layout) else None
+        return StateArrays(*fused, loss_scale.start(group.context, scale)), token
 
-
-def partition_specs(context: DistContext, tree: Any) -> Any:
-    """A `PartitionSpec` for every leaf of `tree`."""
-
-    def specs(path: Any, node: Any) -> Any:
-        if is_state(node) or is_share(node):
-            axes = node.layout.axes if is_state(node) else context.shard_axes
-            return jax.tree.unflatten(
-                jax.tree.structure(node), [spec_of(axes, a) for a in node.split_axes()]
-            )
-        names = {_name(key) for key in path}
-        if names.isdisjoint(["zero_masters", "zero_inner", "zero_stacks"]):
-            return spec_of((), None)
-        # `nnx.state` erases a state's type and layout, but a padded shape still tells its split.
-        stacked = int("zero_stacks" in names)
-        axis = Splitter(locate(context).n)(jnp.shape(node)[stacked:], jnp.result_type(node)).axis
-        return spec_of(context.shard_axes, None if axis is None else axis + stacked)
-
-    return jax.tree.map_with_path(specs, tree, is_leaf=lambda x: is_state(x) or is_share(x))
-
-
-def _name(key: Any) -> Any:
-    return getattr(key, "name", getattr(key, "key", None))
+    specs = array_specs(layout)
+    out_specs = StateArrays(
+        layout.fusion.members_among(specs.masters),
+        layout.inner_fusion.members_among(specs.inner),
+        specs.scaler,
+    )
+    in_specs = (
+        {i: layout.leaves[i].sharding.spec for i in masters},
+        {i: layout.inner[i].spec for i in inner},
+        P(),
+    )
+    return run_mapped(group, on_device, (masters, inner, scale), in_specs, (out_specs, P()))

@@ -2,21 +2,28 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxzero._comm.collectives import gather
+from jaxzero import _comm as comm
+from jaxzero._adapters import pmap
 from jaxzero._core.context import DistContext
-from jaxzero._core.group import Group
-from jaxzero._core.placement import onto_mesh, per_device
-from jaxzero._core.shard import Share, is_share
-from jaxzero._core.trees import Params, require_params
-from jaxzero._optimizer.fusion import unstack, unstack_on_mesh
+from jaxzero._core.group import Group, locate
+from jaxzero._core.mapping import run_mapped
+from jaxzero._core.placement import onto_mesh
+from jaxzero._core.shard import Shard, data_of, is_shard
+from jaxzero._core.sharding import Sharding
+from jaxzero._core.trees import FlatParams, require_params
+from jaxzero._core.types import Leaves, Masters, OptState, Params, PyTree
+from jaxzero._optimizer.checks import check_state
+from jaxzero._optimizer.layout import Layout
 from jaxzero._optimizer.loss_scale import LossScaleState
-from jaxzero._optimizer.masters import weights
-from jaxzero._optimizer.pmap import unstacked
-from jaxzero._optimizer.state import ZeroState, check_state, is_stacked, require_state
+from jaxzero._optimizer.masters import HeldParams, current_weights
+from jaxzero._optimizer.state import ZeroState, array_specs, require_state, specs_of
+from jaxzero._optimizer.update import placed_for
 
 
 @jax.tree_util.register_dataclass
@@ -31,55 +38,104 @@ class Unsharded:
         loss_scale: The loss scale and its counters, or `None` if no step can be skipped or scaled.
     """
 
-    masters: Any
-    inner_state: Any
+    masters: Masters
+    inner_state: OptState
     loss_scale: LossScaleState | None
 
 
-def as_shares(context: DistContext, params: Any, state: ZeroState) -> tuple[Group, Unsharded]:
-    """The unsharded form, with each weight and each leaf of the inner state still a `Share`."""
+def unshard(context: DistContext, params: Params, state: ZeroState) -> Unsharded:
+    return _at_true_shapes(*as_shards(context, params, state))
+
+
+def as_shards(context: DistContext, params: Params, state: ZeroState) -> tuple[Group, Unsharded]:
+    """The unsharded form, with each weight and each leaf of the inner state still a `Shard`."""
     require_params(params)
-    group, params, state = unstacked(context, params, require_state(state))
+    group, params, state = _as_global(context, params, require_state(state))
     if group.mapped:
         raise ValueError(
-            "Inside pmap or shard_map the state is one device's lone share. Return it, and call "
+            "Inside pmap or shard_map the state is one device's lone shard. Return it, and call "
             "this outside on the result."
         )
-    params, state = onto_mesh(group, (params, state))
-    check_state(group, state, Params.of(params))
-    layout, (_, held) = state.layout, state.folded()
-    held = {i: Share.of(x, layout.inner_splits[i]) for i, x in held.items()}
-    held = layout.inner_stacks.unfold(held, functools.partial(unstack_on_mesh, group))
-    treedef = jax.tree.structure(state.zero_inner, is_leaf=is_stacked)
-    inner = jax.tree.unflatten(treedef, [held[i] for i in range(len(held))])
-    scaler = LossScaleState(*state.zero_scaler) if state.zero_scaler else None
-    return group, Unsharded(_weights(group, params, state), inner, scaler)
+    params, state = placed_for(group, state, params), onto_mesh(group, state)
+    flat = FlatParams.of(params)
+    layout = check_state(group, state, flat)
+    masters, inner, scaler = state.arrays()
+    weights, members = _unfused(
+        group, layout, params, masters, layout.inner_fusion.members_among(inner)
+    )
+    inner |= members
+    weight_shards = (Shard.of(weights[i], x.sharding) for i, x in enumerate(layout.leaves))
+    inner_shards = [Shard.of(inner[i], sharding) for i, sharding in enumerate(layout.inner)]
+    return group, Unsharded(
+        flat.tree(weight_shards),
+        jax.tree.unflatten(state.inner_treedef, inner_shards),
+        LossScaleState(*scaler) if scaler else None,
+    )
+
+
+def gather_where(group: Group, tree: PyTree, condition: Callable[[Sharding], bool]) -> PyTree:
+    """`tree` with ZeRO's split undone in each `Shard` whose sharding meets `condition`."""
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=is_shard)
+    chosen = {i: x for i, x in enumerate(leaves) if is_shard(x) and condition(x.sharding)}
+    blocks = _gathered(group, chosen) if chosen else {}
+    return jax.tree.unflatten(treedef, [blocks.get(i, x) for i, x in enumerate(leaves)])
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _weights(group: Group, params: Any, state: ZeroState) -> Any:
-    flat = Params.of(params)
-
-    def on_device(group: Group, leaves: list[Any], state: ZeroState) -> list[Share]:
-        shares = weights(group, flat.holding(leaves), state)
-        shares = state.layout.stacks.unfold(shares, functools.partial(unstack, group))
-        return [Share.of(shares[i], slot.split) for i, slot in enumerate(state.layout.slots)]
-
-    return flat.tree(per_device(group, on_device, flat.leaves, state))
+def _at_true_shapes(group: Group, tree: Unsharded) -> Unsharded:
+    """JAX shards an array evenly and in order or not at all, so the others are gathered."""
+    tree = gather_where(group, tree, lambda sharding: not sharding.is_plain)
+    return jax.tree.map(data_of, tree, is_leaf=is_shard)
 
 
-def unshard(context: DistContext, params: Any, state: ZeroState) -> Unsharded:
-    return _at_true_shapes(*as_shares(context, params, state))
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _gathered(group: Group, shards: dict[int, Shard]) -> dict[int, Shard]:
+    shardings = {i: x.sharding for i, x in shards.items()}
+    model = {i: sharding.model for i, sharding in shardings.items()}
+    gather = functools.partial(comm.gather, group.per_device(), shardings=shardings)
+    arrays = {i: x.data for i, x in shards.items()}
+    blocks = run_mapped(group, gather, (arrays,), (specs_of(shardings),), specs_of(model))
+    return {i: Shard.of(x, model[i]) for i, x in blocks.items()}
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _at_true_shapes(group: Group, tree: Any) -> Any:
-    """Replicates the padded leaves, since an array is split evenly or not at all."""
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _unfused(
+    group: Group, layout: Layout, params: Params, masters: Leaves, fused: Leaves
+) -> tuple[Leaves, Leaves]:
+    """The current weights, and the members of the inner state's `fused` groups."""
+    held, device = HeldParams.of(FlatParams.of(params), layout), group.per_device()
 
-    def on_device(group: Group, shares: list[Share]) -> list[jax.Array]:
-        return gather(group, [x.data for x in shares], [x.split for x in shares])
+    def on_device(params: Leaves, masters: Leaves, fused: Leaves) -> tuple[Leaves, Leaves]:
+        weights = current_weights(device, layout, params, held.is_shard, masters)
+        return (
+            layout.fusion.unfuse_on_device(device, weights),
+            layout.inner_fusion.unfuse_on_device(device, fused),
+        )
 
-    leaves, treedef = jax.tree.flatten(tree, is_leaf=is_share)
-    padded = [x for x in leaves if is_share(x) and x.split.is_padded]
-    whole = dict(zip(padded, per_device(group, on_device, padded) if padded else [], strict=True))
-    return jax.tree.unflatten(treedef, [whole.get(x, x.data) if is_share(x) else x for x in leaves])
+    specs = array_specs(layout)
+    in_specs = held.specs, specs.masters, {i: specs.inner[i] for i in fused}
+    out_specs = (
+        {i: leaf.sharding.spec for i, leaf in enumerate(layout.leaves)},
+        specs_of(layout.inner_fusion.members_among(dict(enumerate(layout.inner)))),
+    )
+    return run_mapped(group, on_device, (held.arrays, masters, fused), in_specs, out_specs)
+
+
+def _as_global(context: DistContext, params: Params, state: ZeroState) -> tuple[Group, Any, Any]:
+    """The group, and global forms of `params` and `state` whether they came from `pmap` or not."""
+    layout, of_state = state.layout, state.leaf_shardings()
+    if not pmap.has_device_axis(state, of_state, layout.n):
+        pairs = zip(jax.tree.leaves(state), of_state, strict=False)
+        if any(np.shape(x) == each.shard_shape != each.padded_shape for x, each in pairs):
+            raise ValueError(
+                "This state is one device's lone shard. Call this outside the mapped function, on "
+                "all that it returned: the stacked trees of pmap, or the result of a shard_map "
+                "whose out_specs are tx.partition_specs(state)."
+            )
+        return locate(context), params, state
+    group, leaves = pmap.group_of(context, layout.n), FlatParams.of(params).leaves
+    specs = zip(leaves, layout.leaves, strict=False)
+    of_params = [leaf.sharding if is_shard(x) else leaf.sharding.model for x, leaf in specs]
+    if pmap.has_device_axis(params, of_params, layout.n):
+        params = pmap.remove_device_axis(group, params, of_params)
+    return group, params, pmap.remove_device_axis(group, state, of_state)

@@ -1,188 +1,140 @@
-"""One optimizer step: reduce the gradients, update the shares, gather the parameters."""
+"""`tx.update` and `tx.step`: the checks on their arguments, and the form of their results."""
 
-import dataclasses
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+from jax.dtypes import float0
 
-from jaxzero._comm.collectives import gather, is_narrow
 from jaxzero._core.compat import reduced_axes, vary
-from jaxzero._core.context import DistContext
+from jaxzero._core.dtypes import is_narrow
 from jaxzero._core.group import Group, locate
-from jaxzero._core.placement import per_device, placed_like
-from jaxzero._core.shard import Share, is_share
-from jaxzero._core.trees import Params
-from jaxzero._optimizer import gradients as _gradients
-from jaxzero._optimizer import loss_scale as _loss_scale
-from jaxzero._optimizer.extras import agreed
-from jaxzero._optimizer.fusion import Folded, stack, unstack
-from jaxzero._optimizer.gradients import Grads
-from jaxzero._optimizer.masters import weights
-from jaxzero._optimizer.programs import TracedUpdate, seen_state
-from jaxzero._optimizer.state import ZeroState, check_state
+from jaxzero._core.mapping import placed_like
+from jaxzero._core.placement import is_traced, onto_mesh, place_params, require_devices
+from jaxzero._core.shard import is_shard
+from jaxzero._core.trees import FlatParams, is_array, require_params, without_settings
+from jaxzero._core.types import ExtraArgs, Grads, Leaves, Params, Updates
+from jaxzero._optimizer.checks import check_step
+from jaxzero._optimizer.extras import as_tree_of_arrays, average_extras
+from jaxzero._optimizer.gradients import sort_grads
+from jaxzero._optimizer.programs import UpdateProgram
+from jaxzero._optimizer.state import ZeroState, require_state
+from jaxzero._optimizer.step import run_step
+from jaxzero._optimizer.wrapped import Wrapped
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """One device's part of a step. The dicts are folded, and leave out frozen parameters."""
-
-    grads: Grads
-    updates: Folded
-    weights: Folded
-    state: ZeroState
-    applied: jax.Array
+def update(
+    wrapped: Wrapped, /, updates: Grads, state: ZeroState, params: Params = None, **extra: Any
+) -> tuple[Updates, ZeroState]:
+    """`(updates, state)` from the gradients, as in optax. `params` is required."""
+    return _call(wrapped, True, updates, state, without_settings(params, updates), extra)
 
 
 def step(
-    optimizer: optax.GradientTransformationExtraArgs,
-    context: DistContext,
+    wrapped: Wrapped, grads: Grads, state: ZeroState, params: Params, extra: ExtraArgs
+) -> tuple[Params, ZeroState]:
+    arrays = without_settings(params, grads)
+    new, state = _call(wrapped, False, grads, state, arrays, extra)
+    if arrays is not params:
+        flat = FlatParams.of(params)
+        pairs = zip(flat.line_up(new, "params"), flat.leaves, strict=True)
+        new = flat.tree(setting if x is None else x for x, setting in pairs)
+    return new, state
+
+
+def placed_for(group: Group, state: ZeroState, params: Params) -> Params:
+    """Real parameters on the mesh, sharded by the model as they were when `state` was made."""
+    layout = require_state(state).layout
+    if not layout.model_axes:
+        return onto_mesh(group, params)
+    flat = FlatParams.of(params)
+    if len(flat.leaves) != len(layout.leaves) or layout.misfit(group):
+        return params  # They are refused later, with the cause.
+    return flat.tree(place_params(group, flat, layout.model).leaves)
+
+
+def with_new_leaves(caller: Group, params: FlatParams, new: Leaves) -> list[Any]:
+    """The parameters, with each `new` array in the form and the sharding of the one it replaces."""
+    leaves = list(params.leaves)
+    for i, x in new.items():
+        old = leaves[i]
+        leaves[i] = old.holding(x) if is_shard(old) else placed_like(caller, x, old)
+    return leaves
+
+
+def _call(
+    wrapped: Wrapped,
     as_updates: bool,
-    grads: Any,
+    grads: Grads,
     state: ZeroState,
-    params: Any,
-    extra: dict[str, Any],
+    params: Params,
+    extra: ExtraArgs,
 ) -> tuple[Any, ZeroState]:
-    """The new parameters, or the updates that lead to them, and the new state."""
-    caller, flat = locate(context), Params.of(params)
+    require_params(params)
+    group = locate(wrapped.context)
+    require_state(state)
+    if not all(is_array(x) or isinstance(x, int | float | complex) for x in jax.tree.leaves(grads)):
+        FlatParams.of(params).match(grads, "grads")
+    grads = jax.tree.map(lambda g: None if getattr(g, "dtype", None) == float0 else g, grads)
+    extra = as_tree_of_arrays(extra, group.mapped)
+    if not is_traced((grads, state, params, extra)):
+        require_devices(group, (grads, state, params, extra))
+        params = placed_for(group, state, params)
+        grads, state, extra = onto_mesh(group, (grads, state, extra))
+    return wrapped.jit(_traced_call)(as_updates, grads, state, params, extra)
+
+
+def _traced_call(
+    wrapped: Wrapped,
+    as_updates: bool,
+    grads: Grads,
+    state: ZeroState,
+    params: Params,
+    extra: ExtraArgs,
+) -> tuple[Any, ZeroState]:
+    caller, flat = locate(wrapped.context), FlatParams.of(params)
     if caller.mapped:  # Like those that were cast to varying, these are the same everywhere.
-        flat = flat.holding(jax.tree.map(lambda x: vary(x, reduced_axes(x)), flat.leaves))
-    check_step(caller, state, flat)
-    layout = state.layout
-    given = [g if jax.tree.leaves(g) else None for g in flat.match(grads, "grads")]
-    for name, grad, param in zip(flat.names, given, flat.leaves, strict=True):
+        manual = set(caller.manual_axes)
+        flat = flat.holding(jax.tree.map(lambda x: vary(x, reduced_axes(x) & manual), flat.leaves))
+    layout = check_step(caller, state, flat)
+    given = _matched_grads(flat, grads)
+    program = UpdateProgram(
+        wrapped.optimizer, caller, flat, layout.leaves, state.abstract_inner(), extra
+    )
+    program.use(layout)
+
+    needed = {i: x for i, x in enumerate(given) if program.needs_grad[i]}
+    gradients = sort_grads(caller, layout, flat.names, needed)
+    arguments = jax.tree.leaves(extra, is_leaf=is_shard)
+    if caller.mapped:
+        arguments = average_extras(caller, extra, program.extra_is_read, layout.model)
+    outcome = run_step(caller, program, gradients, state, flat, arguments, as_updates=as_updates)
+
+    new = with_new_leaves(caller, flat, outcome.params)
+    if as_updates:
+        new = [
+            _as_update(new[i] if i in outcome.params else None, x)
+            for i, x in enumerate(flat.leaves)
+        ]
+    return flat.tree(new), outcome.state
+
+
+def _matched_grads(params: FlatParams, grads: Grads) -> list[Any]:
+    given = [x if jax.tree.leaves(x) else None for x in params.match(grads, "grads")]
+    for name, grad, param in zip(params.names, given, params.leaves, strict=True):
         if grad is not None and grad.dtype.kind == "c" and param.dtype.kind != "c":
             raise ValueError(
                 f"grads{name.removeprefix('params')} is complex, but {name} is {param.dtype}. "
                 "Pass its real part."
             )
-    if not caller.mapped:
-        given = _gradients.as_shares(caller, given, [slot.split for slot in layout.slots])
-
-    def on_device(
-        group: Group, given: list[Any], state: ZeroState, leaves: list[Any], extra: dict[str, Any]
-    ) -> tuple[dict[int, Any], ZeroState]:
-        local = flat.holding(leaves)
-        traced = TracedUpdate(optimizer, local, layout, seen_state(state), extra)
-        grads = {i: g for i, g in enumerate(given) if traced.wanted[i]}
-        if caller.mapped:
-            grads = _gradients.checked(group, local, grads)
-        grads = layout.stacks.fold(grads, stack)
-        if caller.mapped:
-            grads = _gradients.combined(group, local, grads, layout.splits)
-            arguments = agreed(group, extra, traced.extra_read)
-        else:
-            grads = _gradients.taken(group, grads, layout.splits)
-            arguments = jax.tree.leaves(extra, is_leaf=is_share)
-        outcome = apply(group, traced, local, grads, state, arguments)
-        return gathered(group, local, outcome, as_updates), outcome.state
-
-    moved, state = per_device(caller, on_device, given, state, flat.leaves, extra)
-    new = new_params(caller, flat, moved)
-    if not as_updates:
-        return new, state
-    placed = [x if i in moved else None for i, x in enumerate(Params.of(new).leaves)]
-    return flat.tree(map(_update, placed, flat.leaves)), state
+    return given
 
 
-def new_params(caller: Group, params: Params, moved: dict[int, Any]) -> Any:
-    """The caller's tree, with each leaf that `moved` laid out like the one that it replaces."""
-    leaves = list(params.leaves)
-    for i, x in moved.items():
-        leaves[i] = x if is_share(x) else placed_like(caller, x, leaves[i])
-    return params.tree(leaves)
-
-
-def check_step(group: Group, state: ZeroState, params: Params) -> None:
-    check_state(group, state, params)
-    _loss_scale.check_scaler(group.context, state.zero_scaler)
-    for name, leaf in zip(params.names, params.leaves, strict=True):
-        if group.context.stage == 3 and not is_share(leaf):
-            raise ValueError(
-                f"{name} is whole, but at stage 3 parameters are kept as shares. Start with "
-                "params = tx.shard_params(params)."
-            )
-        if is_share(leaf):
-            leaf.check_held_by(group, name)
-
-
-def apply(
-    group: Group,
-    traced: TracedUpdate,
-    params: Params,
-    grads: Grads,
-    state: ZeroState,
-    extra: Sequence[Any],
-) -> Outcome:
-    """Runs the optimizer on this device's shares of the combined gradients."""
-    context, layout, scaler = group.context, state.layout, state.zero_scaler
-    if context.loss_scale is not None:
-        scale = _loss_scale.scale_of(scaler)
-        grads = {
-            i: g if _gradients.is_statistic(params.names[i]) else g / scale.astype(g.dtype)
-            for i, g in grads.items()
-        }
-    grads = {i: g.astype(layout.slots[i].seen_as) for i, g in grads.items()}
-    old = weights(group, params, state)
-    masters, old_inner = state.folded()
-    shares, inner = traced(group, grads, old_inner, old, extra)
-
-    moving = layout.stacks.fold(dict(enumerate(traced.moving)), any)
-    updates = {i: update for i, update in shares.items() if moving[i]}
-    for i in updates:
-        if is_narrow(layout.slots[i].dtype) and not layout.slots[i].has_master:
-            raise ValueError(
-                f"{params.names[i]} was frozen when this state was made, so it has no master, but "
-                "now it is updated. Rebuild the state for this optimizer with tx.shard."
-            )
-    new = {i: (old[i] + update).astype(old[i].dtype) for i, update in updates.items()}
-
-    applied = jnp.array(True)
-    if context.skip_nonfinite:
-        applied = _loss_scale.all_finite(group, list(grads.values()))
-        before = ({i: jnp.zeros_like(x) for i, x in updates.items()}, {i: old[i] for i in new})
-        updates, new, inner = jax.tree.map(
-            lambda a, b: jnp.where(applied, a, b),
-            (updates, new, inner),
-            (*before, old_inner),
-        )
-        scaler = _loss_scale.advance(context, scaler, applied)
-
-    masters = {i: new.get(i, x) for i, x in masters.items()}
-    state = ZeroState.of(traced.new_layout, masters, inner, traced.treedef, scaler)
-    return Outcome(grads, updates, new, state, applied)
-
-
-def gathered(
-    group: Group, params: Params, outcome: Outcome, as_updates: bool = False
-) -> dict[int, Any]:
-    """Each parameter that moved, in its own dtype: whole, or a share if it came as one.
-
-    With `as_updates`, a parameter that is its own master gets the optimizer's update instead.
-    """
-    layout, shares = outcome.state.layout, {}
-    for i, weight in outcome.weights.items():
-        slot = layout.slots[i]
-        exact = as_updates and not slot.has_master
-        shares[i] = outcome.updates[i] if exact else weight.astype(slot.dtype)
-    whole = [i for i in shares if not is_share(params.leaves[i])]
-    arrays = gather(group, [shares[i] for i in whole], [layout.splits[i] for i in whole])
-    moved: Folded = {
-        i: Share.of(x, layout.splits[i], layout.slots[i].dtype) for i, x in shares.items()
-    }
-    moved.update(zip(whole, arrays, strict=True))
-    return layout.stacks.unfold(moved, functools.partial(unstack, group))
-
-
-def _update(moved: Any, old: Any) -> Any:
-    if moved is None:
+def _as_update(new: Any, old: Any) -> Any:
+    """`new` is `None` if the leaf is frozen, and the update already if it is its own master."""
+    if new is None:
         return jax.tree.map(jnp.zeros_like, old)
-    if not is_narrow(old.dtype):
-        return moved
-    return jax.tree.map(_difference, moved, old)
+    return jax.tree.map(_difference, new, old) if is_narrow(old.dtype) else new
 
 
 def _difference(new: jax.Array, old: jax.Array) -> jax.Array:

@@ -1,8 +1,8 @@
-"""Runs a function that was written for whole arrays on shares of them.
+"""Runs a function that was written for unsharded arrays on shards of them. It knows no optax.
 
-`trace` records the function at its true shapes, `schedule` decides on which axis each value is
-split and when devices talk, and `evaluate` carries that out. An operation with no rule has its
-operands gathered and runs whole, which is always right and only slower.
+`trace` records the function at its true shapes, `schedule` decides how each value is sharded and
+when devices communicate, and `evaluate` carries that out. An operation with no rule has its
+operands gathered and runs on every device, which is always right and only slower.
 """
 
 from jaxzero._partitioner.analysis import every_op, is_move, is_zero, origins, varying

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxzero._core.sharding import is_key
+from jaxzero._core.dtypes import is_key
 from jaxzero._partitioner.graph import Block, Op, Value
 
 _KEEP_VALUES = {"broadcast_in_dim", "convert_element_type", "neg", "reshape", "transpose"}
@@ -65,7 +65,7 @@ def origins(
     """Each value that a source reaches by operations that it `follows`, with one such source."""
     onward = collections.defaultdict(list)
     for op in every_op(block):
-        for x, y in _flows(op) if op.blocks or follows(op) else ():
+        for x, y in flows(op) if op.blocks or follows(op) else ():
             onward[x].append(y)
     found = {x: x for x in sources}
     waiting = list(found)
@@ -91,7 +91,8 @@ def varying(block: Block, axes: Sequence[str], sources: Iterable[Value] = ()) ->
     return origins(block, start, lambda op: not (op.name in _CONVERGING and names(op) >= set(axes)))
 
 
-def _flows(op: Op) -> Iterator[tuple[Value, Value]]:
+def flows(op: Op) -> Iterator[tuple[Value, Value]]:
+    """Each pair of a value and one that `op` computes from it, or passes it on as."""
     if op.name == "cond" or not op.blocks:
         yield from itertools.product(op.inputs, op.outputs)
     for body in op.blocks:

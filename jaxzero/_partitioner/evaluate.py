@@ -1,30 +1,25 @@
 """Carries out a schedule on one device, inside a mapped function."""
 
-import collections
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxzero._comm.collectives import all_reduce, at_least_float32, gather
+from jaxzero import _comm as comm
 from jaxzero._core.compat import vary, varying_axes
-from jaxzero._core.context import Axes
 from jaxzero._core.group import Group
-from jaxzero._core.shard import fill_padding, take_share
-from jaxzero._core.sharding import Split
+from jaxzero._core.shard import fill_padding, take_shard
+from jaxzero._core.sharding import Sharding, Splits, axes_of
 from jaxzero._partitioner.graph import Op, Value
-from jaxzero._partitioner.rules import Axis, Local
-from jaxzero._partitioner.schedule import Schedule, Task
-
-Arrays = dict[tuple[Value, Axis], Any]
+from jaxzero._partitioner.propagate import Task
+from jaxzero._partitioner.schedule import Schedule, Version, Wave, gathers_for, surviving
 
 
 def evaluate(group: Group, plan: Schedule, arguments: Sequence[Any]) -> list[Any]:
-    """The results of a scheduled block, from this device's shares of its arguments.
+    """The results of a scheduled block, from this device's shards of its arguments.
 
     Padding may hold anything on the way in, and holds anything on the way out.
     """
@@ -32,79 +27,76 @@ def evaluate(group: Group, plan: Schedule, arguments: Sequence[Any]) -> list[Any
 
 
 class _Frame:
-    """One run of one block. A value may be held both whole and split."""
+    """One run of one block."""
 
-    def __init__(self, group: Group, checked: bool, plan: Schedule, captured: Arrays) -> None:
+    def __init__(
+        self, group: Group, checked: bool, plan: Schedule, captured: dict[Version, Any]
+    ) -> None:
         self.group, self.checked, self.plan, self.arrays = group, checked, plan, dict(captured)
-        self.n = group.n
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         plan = self.plan
         for value, x in zip(plan.block.arguments, arguments, strict=True):
-            self.arrays[value, plan.axes[value]] = x
+            self.arrays[value, plan.held[value]] = x
         for wave in plan.waves:
-            partial: dict[str, list[Value]] = collections.defaultdict(list)
             for task in wave.tasks:
-                operands = [self.read(value, axis) for value, axis in task.takes]
+                operands = [self.read(*operand) for operand in task.operands]
                 with task.op.origin.restored():
-                    if task.local is None:
-                        results = self.control_flow(task, operands)
-                    else:
-                        results = self.primitive(task, task.local, operands)
-                if task.local and task.local.combine:
-                    partial[task.local.combine] += task.op.outputs
-                keys = zip(task.op.outputs, task.gives, strict=True)
-                self.arrays.update(zip(keys, results, strict=True))
-            for combine, values in partial.items():
-                parts = [self.arrays[value, None] for value in values]
-                self.hold_whole(values, _combine(self.group, combine, parts, self.group.axes))
-            splits = [self.split(value, plan.axes[value]) for value in wave.gathers]
-            shares = [self.arrays[value, plan.axes[value]] for value in wave.gathers]
-            self.hold_whole(wave.gathers, gather(self.group, shares, splits))
-        return [self.read(*pair) for pair in zip(plan.block.results, plan.gives, strict=True)]
+                    results = (self.control_flow if task.bodies else self.primitive)(task, operands)
+                versions = zip(task.op.outputs, task.results, strict=True)
+                self.arrays.update(zip(versions, results, strict=True))
+            self.communicate(wave)
+        return [self.read(*pair) for pair in zip(plan.block.results, plan.results, strict=True)]
 
-    def split(self, value: Value, axis: Axis) -> Split:
-        return Split(value.shape, axis, self.n)
+    def communicate(self, wave: Wave) -> None:
+        for version, total in self.send(wave.reductions(self.group, self.arrays)).items():
+            self.arrays[version] = total.astype(version[0].dtype)
+        for undone in wave.gather_rounds(self.plan.held):
+            gathered = self.send(gathers_for(self.group, undone, self.arrays))
+            for (value, splits), x in gathered.items():
+                self.arrays[value, tuple(s for s in splits if s != undone[value, splits])] = x
 
-    def hold_whole(self, values: Iterable[Value], arrays: Sequence[Any]) -> None:
-        self.arrays.update(((value, None), x) for value, x in zip(values, arrays, strict=True))
+    def send(self, collectives: Sequence[comm.collectives.Collective]) -> dict[Version, Any]:
+        versions = (member.key for collective in collectives for member in collective.members)
+        return comm.run(self.group, collectives, {key: self.arrays[key] for key in versions})
 
-    def read(self, value: Value, axis: Axis) -> Any:
-        if (value, axis) in self.arrays:
-            return self.arrays[value, axis]
-        if axis is None:
+    def read(self, value: Value, splits: Splits) -> Any:
+        if (value, splits) in self.arrays:
+            return self.arrays[value, splits]
+        if not splits:
             return value.constant
-        split, op = self.split(value, axis), value.source
+        op = value.source
         scalar = op.inputs[0] if op and op.name == "broadcast_in_dim" else None
-        fill = self.read(scalar, None) if scalar and not scalar.shape else _sole_number(value)
-        if fill is not None:
-            share = self.group.own(lax.broadcast(fill, split.share_shape))  # Never full-size.
+        fill = self.read(scalar, ()) if scalar and not scalar.shape else _sole_number(value)
+        if fill is not None:  # It is never made at its full size.
+            shard = lax.broadcast(fill, Sharding(value.shape, splits).shard_shape)
         else:
-            share = take_share(self.group, jnp.asarray(self.read(value, None)), split)
-        self.arrays[value, axis] = share
-        return share
+            kept = surviving(self.plan.held[value], splits)
+            missing = tuple(split for split in splits if split not in kept)
+            shard = take_shard(jnp.asarray(self.read(value, kept)), missing)
+        self.arrays[value, splits] = shard = vary(shard, axes_of(splits))
+        return shard
 
-    def primitive(self, task: Task, local: Local, operands: list[Any]) -> list[Any]:
-        if local.padding is not None:
+    def primitive(self, task: Task, operands: list[Any]) -> list[Any]:
+        op = task.op
+        if task.padding is not None:
             operands = [
-                fill_padding(self.group, x, self.split(*taken), local.padding)
-                for x, taken in zip(operands, task.takes, strict=True)
+                fill_padding(x, Sharding(value.shape, splits), task.padding)
+                for x, (value, splits) in zip(operands, task.operands, strict=True)
             ]
-        if task.op.name == "pvary":
-            return [vary(x, task.op.params["axes"]) for x in operands]
-        if task.op.calls_host:
-            return self.once(task.op, operands)
-        if self.checked and len(operands) > 1:
-            axes = _varying(operands)
-            operands = [vary(x, axes) for x in operands]
-        results = local.run(*operands)
-        return (
-            results if local.gives is None or not self.checked else [*map(self.group.own, results)]
-        )
+        if op.name == "pvary":
+            return [vary(x, op.params["axes"]) for x in operands]
+        if op.calls_host:
+            return self.once(op, operands)
+        if not self.checked:
+            return op.bind(*operands, **task.params)
+        axes = _varying(operands)
+        results = op.bind(*(vary(x, axes) for x in operands), **task.params)
+        return [vary(x, axes_of(s)) for x, s in zip(results, task.results, strict=True)]
 
     def once(self, op: Op, operands: list[Any]) -> list[Any]:
         """Runs a callback on the first device only, and sends its results to the others."""
-        axes = self.group.uniform_axes
+        axes = self.group.joint_axes
 
         def call() -> list[Any]:
             return [vary(x, axes) for x in op.bind(*operands)]
@@ -112,28 +104,27 @@ class _Frame:
         def skip() -> list[Any]:
             return [vary(jnp.zeros(x.shape, x.dtype), axes) for x in op.outputs]
 
-        return _combine(self.group, "sum", lax.cond(lax.axis_index(axes) == 0, call, skip), axes)
+        results = lax.cond(lax.axis_index(axes) == 0, call, skip)
+        return list(comm.all_reduce(self.group, dict(enumerate(results)), axes).values())
 
     def control_flow(self, task: Task, operands: list[Any]) -> list[Any]:
         op, count = task.op, len(task.op.inputs)
-        captured = dict(zip(task.takes[count:], operands[count:], strict=True))
+        captured = dict(zip(task.operands[count:], operands[count:], strict=True))
         # Branches, and the turns of a loop, must agree on which axes each result varies over.
-        whole = [x for x, (_, axis) in zip(operands, task.takes, strict=True) if axis is None]
-        shared = _varying(whole) | (_varying(operands) - set(self.group.axes))
+        pairs = zip(operands, task.operands, strict=True)
+        common = {axis for x, (_, s) in pairs for axis in varying_axes(x) - set(axes_of(s))}
 
-        def typed(arrays: Sequence[Any], axes: Sequence[Axis]) -> list[Any]:
-            pairs = zip(arrays, axes, strict=False)
-            return [vary(x if axis is None else self.group.own(x), shared) for x, axis in pairs]
+        def typed(arrays: Sequence[Any], splits: Sequence[Splits]) -> list[Any]:
+            return [vary(x, common.union(axes_of(s))) for x, s in zip(arrays, splits, strict=False)]
 
         def call(body: Schedule, arguments: Sequence[Any] = ()) -> list[Any]:
-            return typed(
-                _Frame(self.group, self.checked, body, captured).run(arguments), body.gives
-            )
+            frame = _Frame(self.group, self.checked, body, captured)
+            return typed(frame.run(arguments), body.results)
 
         if op.name == "cond":
             return lax.switch(operands[0], [functools.partial(call, body) for body in task.bodies])
         carries = op.params.get("carries", count)
-        start = typed(operands[:carries], task.gives)
+        start = typed(operands[:carries], task.results)
         if op.name == "while":
             test, body = task.bodies
             return lax.while_loop(lambda x: call(test, x)[0], functools.partial(call, body), start)
@@ -155,23 +146,3 @@ def _sole_number(value: Value) -> Any:
 
 def _varying(arrays: Iterable[Any]) -> frozenset[str]:
     return frozenset().union(*map(varying_axes, arrays))
-
-
-def _combine(group: Group, combine: str, parts: list[jax.Array], axes: Axes) -> list[jax.Array]:
-    """Finishes reductions of which each device has done its part."""
-    reducers: dict[str, Callable[..., Any]] = {
-        "sum": lax.psum,
-        "max": functools.partial(_extreme, lax.pmax, 1),
-        "min": functools.partial(_extreme, lax.pmin, -1),
-    }
-    wide = [x.astype(jnp.int32) if x.dtype == jnp.bool_ else at_least_float32(x) for x in parts]
-    totals = all_reduce(group, wide, axes, reducers[combine])
-    return [total.astype(x.dtype) for total, x in zip(totals, parts, strict=True)]
-
-
-def _extreme(reduce: Callable[..., Any], winner: int, x: jax.Array, axes: Any) -> jax.Array:
-    """`pmax` or `pmin` that passes NaN on, as `jnp.max` does and not every backend does."""
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return reduce(x, axes)
-    extreme, any_nan = reduce(jnp.stack([x, winner * jnp.isnan(x).astype(x.dtype)]), axes)
-    return jnp.where(any_nan != 0, jnp.nan, extreme)

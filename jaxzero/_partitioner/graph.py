@@ -1,6 +1,6 @@
 """A traced function as a flat graph.
 
-It differs from a jaxpr in two ways. Calls are inlined, so reductions from many of them can travel
+It differs from a jaxpr in two ways. Calls are inlined, so reductions from many of them can be sent
 together. And the body of a branch or loop refers directly to the values around it.
 """
 
@@ -15,7 +15,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
-from jaxzero._core.sharding import Shape
+from jaxzero._core.types import Shape
 
 ELEMENTWISE = frozenset(
     """
@@ -89,6 +89,10 @@ class Op:
     @property
     def name(self) -> str:
         return self.primitive.name
+
+    @property
+    def varies(self) -> bool:
+        return any(value.varies for value in self.inputs + self.outputs)
 
     @property
     def captures(self) -> list[Value]:

@@ -1,22 +1,47 @@
-"""How each primitive runs on shares.
+"""How each primitive runs on shards.
 
-A rule is given an operation and the axis on which each operand is split, at least one of them
-being so. It returns `None` where it does not apply.
+A rule considers one split, such as that over "data". It is given the dimension on which each
+operand has that split, if it does, and returns `None` where it does not apply. On a mesh of several
+axes it is asked once for each split, about the shapes that the earlier ones have left.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
-from jaxzero._core.sharding import Shape, Split, Splitter, replace_at
-from jaxzero._partitioner.graph import ELEMENTWISE, Op, Value
+from jaxzero._comm.collectives import Combine
+from jaxzero._core.sharding import replace_at
+from jaxzero._core.types import DType, Shape
+from jaxzero._partitioner.graph import ELEMENTWISE, Op
 
-Axis = int | None
+Dim = int | None
+
+
+@dataclasses.dataclass(slots=True)
+class Site:
+    """What a rule knows of an operation.
+
+    Attributes:
+        op: The operation, for its dtypes.
+        params: Its parameters.
+        shapes: Those of its operands.
+        out: That of its first result.
+        n: The number of parts that the split makes.
+        preferred: Finds the dimension on which the arrays that the result will meet are split.
+    """
+
+    op: Op
+    params: dict[str, Any]
+    shapes: list[Shape]
+    out: Shape
+    n: int
+    preferred: Callable[[], Dim]
+
+    def part(self, shape: Shape, dim: Dim) -> Shape:
+        return shape if dim is None else replace_at(shape, dim, -(-shape[dim] // self.n))
 
 
 @dataclasses.dataclass(slots=True)
@@ -24,144 +49,136 @@ class Local:
     """An operation as one device performs it.
 
     Attributes:
-        takes: The axis on which each operand must be split.
-        gives: The axis on which the results are.
-        run: Computes the results.
+        in_dims: The dimension on which each operand must be split.
+        out_dim: The dimension on which the results are.
+        params: The parameters that change.
         padding: What the operands' padding must hold, if that matters.
-        combine: "sum", "max" or "min" if the result has yet to be reduced across devices.
+        combine: How the devices' results have yet to be reduced, if they do.
     """
 
-    takes: Sequence[Axis]
-    gives: Axis
-    run: Callable[..., list[Any]]
+    in_dims: Sequence[Dim]
+    out_dim: Dim
+    params: dict[str, Any] = dataclasses.field(default_factory=dict)
     padding: Any = None
-    combine: str | None = None
+    combine: Combine | None = None
 
 
-Rule = Callable[[Op, list[Axis], Splitter], Local | None]
+Rule = Callable[[Site, list[Any]], Local | None]
 
 
-def _share_shape(value: Value, axis: Axis, splitter: Splitter) -> Shape:
-    return Split(value.shape, axis, splitter.n).share_shape
+def _without(dim: int, removed: Sequence[int]) -> int:
+    return dim - sum(other < dim for other in removed)
 
 
-def _without(axis: int, removed: Sequence[int]) -> int:
-    return axis - sum(other < axis for other in removed)
+def _first(dims: list[Dim]) -> int:
+    return next(dim for dim in dims if dim is not None)
 
 
-def _elementwise(op: Op, axes: list[Axis], splitter: Splitter) -> Local | None:
-    (out,) = op.outputs
-    held = [
-        a for x, a in zip(op.inputs, axes, strict=True) if x.shape == out.shape and a is not None
-    ]
-    usual = splitter(out.shape, out.dtype).axis
-    axis = held[0] if held and usual not in held else usual
-    if axis is None:
+def _dims_in(site: Site, param: str) -> tuple[int, ...]:
+    dims = site.params[param]
+    return dims if isinstance(dims, tuple) else (dims,)
+
+
+def _elementwise(site: Site, dims: list[Dim]) -> Local | None:
+    pairs = [(shape, dim) for shape, dim in zip(site.shapes, dims, strict=True) if dim is not None]
+    full = [dim for shape, dim in pairs if shape == site.out]
+    usable = full or [dim for shape, dim in pairs if shape[dim] == site.out[dim]]
+    dim = full[0] if len(set(full)) == 1 else site.preferred()
+    if dim is None or (full and dim not in full):
+        dim = usable[0] if usable else None
+    if dim is None:
         return None
-    takes = [axis if x.shape and x.shape[axis] == out.shape[axis] else None for x in op.inputs]
-    return Local(takes, axis, op.bind)
+    return Local([dim if x and x[dim] == site.out[dim] else None for x in site.shapes], dim)
 
 
-def _bitcast(op: Op, axes: list[Axis], splitter: Splitter) -> Local | None:
-    return _elementwise(op, axes, splitter) if op.inputs[0].shape == op.outputs[0].shape else None
+def _bitcast(site: Site, dims: list[Dim]) -> Local | None:
+    return _elementwise(site, dims) if site.shapes[0] == site.out else None
 
 
-def _broadcast(op: Op, axes: list[Axis], splitter: Splitter) -> Local | None:
-    (x,), (out,), (held,) = op.inputs, op.outputs, axes
-    dims = op.params["broadcast_dimensions"]
+def _broadcast(site: Site, dims: list[Any]) -> Local | None:
+    (shape,), (held,), kept = site.shapes, dims, site.params["broadcast_dimensions"]
     # A result that grows will meet others of its shape, so moving it is cheapest now.
-    axis = dims[held] if out.size == x.size else splitter(out.shape, out.dtype).axis
-    if axis is None:
+    dim = site.preferred() if math.prod(site.out) != math.prod(shape) else None
+    if dim is None and shape[held] != site.out[kept[held]]:
         return None
-    carried = axis in dims and x.shape[dims.index(axis)] == out.shape[axis]
-    shape = _share_shape(out, axis, splitter)
-    takes = [dims.index(axis) if carried else None]
-    return Local(takes, axis, lambda x: [lax.broadcast_in_dim(x, shape, dims)])
+    dim = kept[held] if dim is None else dim
+    is_carried = dim in kept and shape[kept.index(dim)] == site.out[dim]
+    params = {"shape": site.part(site.out, dim)}
+    return Local([kept.index(dim) if is_carried else None], dim, params)
 
 
-def _reshape(op: Op, axes: list[Any], splitter: Splitter) -> Local | None:
-    (x,), (out,), (held,) = op.inputs, op.outputs, axes
-    if op.params.get("dimensions") is not None:
+def _reshape(site: Site, dims: list[Any]) -> Local | None:
+    (shape,), (held,) = site.shapes, dims
+    if site.params.get("dimensions") is not None:
         return None
-    for axis, length in enumerate(out.shape):
-        starts_alike = math.prod(out.shape[:axis]) == math.prod(x.shape[:held])
-        even = length % splitter.n == 0 and x.shape[held] % splitter.n == 0
-        if starts_alike and (even or length == x.shape[held]):
-            shape = _share_shape(out, axis, splitter)
-            return Local(axes, axis, lambda x, shape=shape: [lax.reshape(x, shape)])
+    for dim, length in enumerate(site.out):
+        starts_alike = math.prod(site.out[:dim]) == math.prod(shape[:held])
+        even = length % site.n == 0 and shape[held] % site.n == 0
+        if starts_alike and (even or length == shape[held]):
+            return Local(dims, dim, {"new_sizes": site.part(site.out, dim)})
     return None
 
 
-def _transpose(op: Op, axes: list[Axis], splitter: Splitter) -> Local:
-    return Local(axes, op.params["permutation"].index(axes[0]), op.bind)
-
-
-def _axes_in(op: Op, param: str) -> tuple[int, ...]:
-    axes = op.params[param]
-    return axes if isinstance(axes, tuple) else (axes,)
+def _transpose(site: Site, dims: list[Dim]) -> Local:
+    return Local(dims, site.params["permutation"].index(dims[0]))
 
 
 def _dropping(param: str) -> Rule:
-    """For an operation that removes the axes in `param`, when the split axis is not among them."""
+    """For an operation that removes the dimensions in `param`, if the split one stays."""
 
-    def rule(op: Op, axes: list[Any], splitter: Splitter) -> Local | None:
-        removed = _axes_in(op, param)
-        return None if axes[0] in removed else Local(axes, _without(axes[0], removed), op.bind)
+    def rule(site: Site, dims: list[Any]) -> Local | None:
+        removed = _dims_in(site, param)
+        return None if dims[0] in removed else Local(dims, _without(dims[0], removed))
 
     return rule
 
 
 def _along(param: str) -> Rule:
-    """For an operation that mixes elements along the axes in `param` and no others."""
+    """For an operation that mixes elements along the dimensions in `param` and no others."""
 
-    def rule(op: Op, axes: list[Axis], splitter: Splitter) -> Local | None:
-        axis = next(axis for axis in axes if axis is not None)
-        if axis in _axes_in(op, param):
-            return None
-        return Local([axis] * len(axes), axis, op.bind)
+    def rule(site: Site, dims: list[Dim]) -> Local | None:
+        dim = _first(dims)
+        return None if dim in _dims_in(site, param) else Local([dim] * len(dims), dim)
 
     return rule
 
 
-def _stack(op: Op, axes: list[Axis], splitter: Splitter) -> Local:
-    axis = next(axis for axis in axes if axis is not None)
-    return Local([axis] * len(axes), axis + (axis >= op.params["axis"]), op.bind)
+def _stack(site: Site, dims: list[Dim]) -> Local:
+    dim = _first(dims)
+    return Local([dim] * len(dims), dim + (dim >= site.params["axis"]))
 
 
-def _tile(op: Op, axes: list[Any], splitter: Splitter) -> Local | None:
-    return Local(axes, axes[0], op.bind) if op.params["reps"][axes[0]] == 1 else None
+def _tile(site: Site, dims: list[Any]) -> Local | None:
+    return Local(dims, dims[0]) if site.params["reps"][dims[0]] == 1 else None
 
 
-def _pad(op: Op, axes: list[Any], splitter: Splitter) -> Local | None:
-    return None if any(op.params["padding_config"][axes[0]]) else Local(axes, axes[0], op.bind)
+def _pad(site: Site, dims: list[Any]) -> Local | None:
+    return None if any(site.params["padding_config"][dims[0]]) else Local(dims, dims[0])
 
 
-def _slice(op: Op, axes: list[Any], splitter: Splitter) -> Local | None:
-    (x,), (out,), (axis,) = op.inputs, op.outputs, axes
-    if out.shape[axis] != x.shape[axis] or x.shape[axis] == 1 or not out.size:
+def _slice(site: Site, dims: list[Any]) -> Local | None:
+    (shape,), (dim,) = site.shapes, dims
+    if site.out[dim] != shape[dim] or 0 in site.out:
         return None
-    limits = replace_at(op.params["limit_indices"], axis, _share_shape(x, axis, splitter)[axis])
-    return Local(axes, axis, functools.partial(op.bind, limit_indices=limits))
+    limits = replace_at(site.params["limit_indices"], dim, site.part(shape, dim)[dim])
+    strides = site.params["strides"] and replace_at(site.params["strides"], dim, 1)
+    return Local(dims, dim, {"limit_indices": limits, "strides": strides})
 
 
-def _dynamic_slice(op: Op, axes: list[Any], splitter: Splitter) -> Local | None:
-    x, (out,), axis = op.inputs[0], op.outputs, axes[0]
-    if out.shape[axis] != x.shape[axis] or not out.size:
+def _dynamic_slice(site: Site, dims: list[Any]) -> Local | None:
+    dim = dims[0]
+    if site.out[dim] != site.shapes[0][dim] or 0 in site.out:
         return None
-    # The start on the split axis is clamped to 0, in a share as in the whole array.
-    sizes = _share_shape(out, axis, splitter)
-    return Local(axes, axis, functools.partial(op.bind, slice_sizes=sizes))
+    # The start on the split dimension is clamped to 0, in a shard as in the unsharded array.
+    return Local(dims, dim, {"slice_sizes": site.part(site.out, dim)})
 
 
-def _dynamic_update_slice(op: Op, axes: list[Axis], splitter: Splitter) -> Local | None:
-    x, update, *starts = op.inputs
-    axis = next(axis for axis in axes if axis is not None)
-    if update.shape[axis] != x.shape[axis]:
-        return None
-    return Local([axis, axis, *[None] * len(starts)], axis, op.bind)
+def _dynamic_update_slice(site: Site, dims: list[Dim]) -> Local | None:
+    (shape, update, *starts), dim = site.shapes, _first(dims)
+    return Local([dim, dim, *[None] * len(starts)], dim) if update[dim] == shape[dim] else None
 
 
-def _identity_of(combine: str, dtype: Any) -> Any:
+def _identity_of(combine: Combine, dtype: DType) -> Any:
     if combine == "sum":
         return 0
     if dtype == jnp.bool_:
@@ -171,38 +188,39 @@ def _identity_of(combine: str, dtype: Any) -> Any:
     return math.inf if combine == "min" else -math.inf
 
 
-def _reduction(combine: str, booleans_only: bool = False) -> Rule:
-    def rule(op: Op, axes: list[Axis], splitter: Splitter) -> Local | None:
-        dtype = op.inputs[0].dtype
-        if axes[0] not in op.params["axes"]:
-            return _dropping("axes")(op, axes, splitter)
+def _reduction(combine: Combine, booleans_only: bool = False) -> Rule:
+    def rule(site: Site, dims: list[Dim]) -> Local | None:
+        dtype = site.op.inputs[0].dtype
+        if dims[0] not in site.params["axes"]:
+            return _dropping("axes")(site, dims)
         # Complex numbers have no order, and most 8-bit floats no infinity to pad with.
         unordered = jnp.issubdtype(dtype, jnp.complexfloating) or dtype.name.startswith("float8")
         if (booleans_only and dtype != jnp.bool_) or (unordered and combine != "sum"):
             return None
-        return Local(axes, None, op.bind, _identity_of(combine, dtype), combine)
+        return Local(dims, None, padding=_identity_of(combine, dtype), combine=combine)
 
     return rule
 
 
-def _dot_general(op: Op, axes: list[Axis], splitter: Splitter) -> Local | None:
-    contracted, batch = op.params["dimension_numbers"]
+def _dot_general(site: Site, dims: list[Dim]) -> Local | None:
+    contracted, batch = site.params["dimension_numbers"]
 
     def agree(pair: tuple[int, int]) -> bool:
-        return all(held in (None, axis) for held, axis in zip(axes, pair, strict=True))
+        return all(held in (None, dim) for held, dim in zip(dims, pair, strict=True))
 
     for pair in filter(agree, zip(*contracted, strict=True)):
         # Rounding each device's part of a narrow sum would differ from rounding the sum.
-        return Local(pair, None, op.bind, 0, "sum") if op.outputs[0].dtype.itemsize >= 4 else None
+        is_wide = site.op.outputs[0].dtype.itemsize >= 4
+        return Local(pair, None, padding=0, combine="sum") if is_wide else None
     for position, pair in enumerate(zip(*batch, strict=True)):
         if agree(pair):
-            return Local(pair, position, op.bind)
-    left, right = axes
+            return Local(pair, position)
+    left, right = dims
     if left is not None and right is None:
-        return Local(axes, len(batch[0]) + _without(left, (*contracted[0], *batch[0])), op.bind)
+        return Local(dims, len(batch[0]) + _without(left, (*contracted[0], *batch[0])))
     if left is None and right is not None:
-        before = len(op.inputs[0].shape) - len(contracted[0])
-        return Local(axes, before + _without(right, (*contracted[1], *batch[1])), op.bind)
+        before = len(site.shapes[0]) - len(contracted[0])
+        return Local(dims, before + _without(right, (*contracted[1], *batch[1])))
     return None
 
 

@@ -1,139 +1,222 @@
-"""Decides how every operation of a graph runs, and when devices talk.
+"""Decides how every operation of a graph runs, and when devices communicate.
 
-Operations are sorted into waves. Within a wave no device waits for another, and all the
-reductions and gathers that a wave asks for travel together at its end.
+A collective has a fixed cost, so an optimizer that takes a norm of each of 500 leaves must not make
+500 of them. Operations are therefore sorted into waves. An operation joins the first wave in which
+its operands are ready, and within a wave no device waits for another. All the reductions and
+gathers that a wave asks for are sent together at its end, and their results are ready in the next.
+
+For `w - g / sqrt(sum(g * g))` on the sharded leaves a and b, that gives:
+
+    wave 0    a's g * g, and its sum over this device's shard; the same for b
+              then one all-reduce of both partial sums
+    wave 1    a's sqrt, division and subtraction; the same for b
+
+The number of collectives follows the depth of the graph, and not the number of leaves.
 """
 
 import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from jaxzero._core.sharding import Splitter
+import jax
+
+from jaxzero._comm import collectives
+from jaxzero._comm.collectives import Collective
+from jaxzero._core.group import Group
+from jaxzero._core.sharding import Sharding, Split, Splits, axes_of, shifted
 from jaxzero._partitioner.graph import Block, Op, Value
-from jaxzero._partitioner.rules import RULES, Axis, Local
+from jaxzero._partitioner.propagate import Preferences, Task, kind_of, propagate
 
-
-@dataclasses.dataclass(slots=True)
-class Task:
-    """An operation, run as `local` says, or else by running `bodies` under JAX's control flow."""
-
-    op: Op
-    takes: Sequence[tuple[Value, Axis]]
-    gives: Sequence[Axis]
-    local: Local | None = None
-    bodies: Sequence["Schedule"] = ()
+Held = Mapping[Value, Splits]
+Version = tuple[Value, Splits]  # A value, split in one way. A device may hold several of one value.
 
 
 @dataclasses.dataclass
 class Wave:
+    """Tasks that need no communication, and the versions that are gathered after them.
+
+    `gathers` gives, for each version, the first operation to need it.
+    """
+
     tasks: list[Task] = dataclasses.field(default_factory=list)
-    # What is gathered at its end, and the name of the first operation to need that.
-    gathers: dict[Value, str] = dataclasses.field(default_factory=dict)
+    gathers: dict[Version, str] = dataclasses.field(default_factory=dict)
+
+    def reductions(self, group: Group, arrays: Mapping[Version, Any]) -> list[Collective]:
+        """The all-reduces that finish this wave's partial results."""
+        partial: dict[Any, dict[Version, Any]] = collections.defaultdict(dict)
+        for task in self.tasks:
+            if task.combine_axes:
+                for version in zip(task.op.outputs, task.results, strict=True):
+                    key = task.combine_axes, task.combine, axes_of(version[1])
+                    partial[key][version] = arrays[version]
+        return [
+            collective
+            for (axes, combine, _), parts in partial.items()
+            for collective in collectives.all_reduce(group, parts, axes, combine)
+        ]
+
+    def gather_rounds(self, held: Held) -> list[dict[Version, Split]]:
+        """For each kind of split, ZeRO's first, the versions in which it is undone."""
+        rounds: dict[Split, dict[Version, Split]] = collections.defaultdict(dict)
+        for value, kept in self.gathers:
+            splits = held[value]
+            for split in reversed(held[value]):
+                if split not in kept:
+                    rounds[kind_of(split)][value, splits] = split
+                    splits = tuple(other for other in splits if other != split)
+        return [rounds[kind] for kind in sorted(rounds, reverse=True)]
+
+
+def gathers_for(
+    group: Group, splits: dict[Version, Split], arrays: Mapping[Version, Any]
+) -> list[Collective]:
+    """The all-gathers of one of a wave's rounds."""
+    shardings = {version: Sharding(version[0].shape, version[1]) for version in splits}
+    return collectives.gather(group, {key: arrays[key] for key in splits}, shardings, splits)
 
 
 @dataclasses.dataclass
 class Schedule:
+    """How each value of `block` is `held` when it is made, and how its `results` are split."""
+
     block: Block
-    axes: dict[Value, Axis]
-    gives: Sequence[Axis]
+    held: dict[Value, Splits]
+    results: Sequence[Splits]
     waves: list[Wave]
 
-    def gathers(self) -> Iterator[tuple[Value, str]]:
-        """Every gathered value, in branches and loops too, with the operation that needs it."""
+    def nested(self) -> Iterator["Schedule"]:
+        """This schedule, and those of its branches and loops."""
+        yield self
         for wave in self.waves:
-            yield from wave.gathers.items()
             for task in wave.tasks:
                 for body in task.bodies:
-                    yield from body.gathers()
+                    yield from body.nested()
+
+    def gathered(self) -> Iterator[tuple[Value, Splits, str]]:
+        """Each gathered value, the splits that it loses, and the operation that needs that."""
+        for plan in self.nested():
+            for wave in plan.waves:
+                for (value, kept), user in wave.gathers.items():
+                    yield value, tuple(x for x in plan.held[value] if x not in kept), user
+
+    def collectives(self, group: Group) -> Iterator[Collective]:
+        """What `evaluate` sends, counting every branch and one turn of every loop."""
+        shapes = _Shapes()
+        for plan in self.nested():
+            for wave in plan.waves:
+                yield from wave.reductions(group, shapes)
+                for splits in wave.gather_rounds(plan.held):
+                    yield from gathers_for(group, splits, shapes)
 
 
-def schedule(
-    block: Block, held: Mapping[Value, Axis], splitter: Splitter, gives: Sequence[Axis] | None
-) -> Schedule:
-    """Plans `block`, given how its arguments and captures are split and how its results must be.
+class _Shapes(dict[Version, Any]):
+    def __missing__(self, version: Version) -> jax.ShapeDtypeStruct:
+        value, splits = version
+        return jax.ShapeDtypeStruct(Sharding(value.shape, splits).shard_shape, value.dtype)
 
-    Values that `held` does not list are whole. With `gives=None` the results stay as they fall.
+
+def schedule(block: Block, held: Held, results: Sequence[Splits] | None) -> Schedule:
+    """Plans `block`, given how its arguments are split and how its results must be.
+
+    Values that `held` does not list are replicated. With no `results`, those stay as they fall.
     """
-    axes = {value: held.get(value) for value in (*block.arguments, *block.captures)}
-    ready = dict.fromkeys(axes, 0)
+    known = [*held.items(), *zip(block.results, results or (), strict=False)]
+    return _schedule(block, held, results, Preferences(block, known))
+
+
+def surviving(held: Splits, wanted: Splits) -> Splits:
+    """The splits that need no gather when an array goes from one sharding to another.
+
+    ZeRO's split divides a block, so it survives only if the block keeps its length.
+    """
+
+    def on_dim(splits: Splits, dim: int) -> Splits:
+        return tuple(split for split in splits if split.dim == dim)
+
+    if held == wanted or not held:
+        return held
+    return tuple(
+        split
+        for split in held
+        if split in wanted
+        and (not split.by_zero or on_dim(held, split.dim) == on_dim(wanted, split.dim))
+    )
+
+
+def _schedule(
+    block: Block, given: Held, results: Sequence[Splits] | None, preferences: Preferences
+) -> Schedule:
+    held = {value: given.get(value, ()) for value in (*block.arguments, *block.captures)}
+    ready = dict.fromkeys(held, 0)
     waves: dict[int, Wave] = collections.defaultdict(Wave)
 
-    def wave_with(value: Value, axis: Axis, user: str) -> int:
-        if axes[value] in (None, axis):
+    def first_wave_with(value: Value, splits: Splits, user: str) -> int:
+        kept = surviving(held[value], splits)
+        if kept == held[value]:
             return ready[value]
-        waves[ready[value]].gathers.setdefault(value, user)
+        waves[ready[value]].gathers.setdefault((value, kept), user)
         return ready[value] + 1
 
     last_effect = 0
     for op in block.ops:
-        task = _control_flow(op, axes, splitter) if op.blocks else _primitive(op, axes, splitter)
-        wave = max((wave_with(value, axis, op.name) for value, axis in task.takes), default=0)
+        task = (_control_flow if op.blocks else propagate)(op, held, preferences)
+        wave = max((first_wave_with(*operand, op.name) for operand in task.operands), default=0)
         if op.effectful:
             wave = last_effect = max(wave, last_effect)
         waves[wave].tasks.append(task)
-        axes.update(zip(op.outputs, task.gives, strict=True))
-        ready.update(dict.fromkeys(op.outputs, wave + bool(task.local and task.local.combine)))
+        held.update(zip(op.outputs, task.results, strict=True))
+        ready.update(dict.fromkeys(op.outputs, wave + bool(task.combine_axes)))
 
-    gives = [axes[value] for value in block.results] if gives is None else gives
-    for value, axis in zip(block.results, gives, strict=True):
-        wave_with(value, axis, "result")
-    return Schedule(block, axes, gives, [waves[i] for i in sorted(waves)])
-
-
-def _varies(op: Op) -> bool:
-    return any(value.varies for value in op.inputs + op.outputs)
+    results = [held[value] for value in block.results] if results is None else results
+    for value, splits in zip(block.results, results, strict=True):
+        first_wave_with(value, splits, "result")
+    return Schedule(block, held, results, [waves[i] for i in sorted(waves)])
 
 
-def _primitive(op: Op, axes: Mapping[Value, Axis], splitter: Splitter) -> Task:
-    held, local = [axes[value] for value in op.inputs], None
-    if op.name in RULES and any(axis is not None for axis in held) and not _varies(op):
-        local = RULES[op.name](op, held, splitter)
-    if local is None:
-        local = Local([None] * len(held), None, op.bind)
-    takes = list(zip(op.inputs, local.takes, strict=True))
-    return Task(op, takes, [local.gives] * len(op.outputs), local)
-
-
-def _control_flow(op: Op, axes: Mapping[Value, Axis], splitter: Splitter) -> Task:
-    whole = _varies(op)
-    held = {value: None if whole else axes[value] for value in op.inputs + op.captures}
+def _control_flow(op: Op, outer: Held, preferences: Preferences) -> Task:
+    held = {value: () if op.varies else outer[value] for value in op.inputs + op.captures}
     if op.name == "cond":
-        return _branches(op, held, splitter)
-    task = _loop(op, held, splitter)
-    if any(True for body in task.bodies for _ in body.gathers()):
-        # One gather before the loop, grouped with others, is cheaper than one in every turn.
-        return _loop(op, dict.fromkeys(held), splitter)
-    return task
+        return _branches(op, held, preferences)
+    while True:
+        task = _loop(op, held, preferences)
+        lost = {kind_of(x) for body in task.bodies for _, xs, _ in body.gathered() for x in xs}
+        # One gather before the loop, bucketed with others, is cheaper than one in every turn.
+        kept = {
+            value: surviving(splits, tuple(x for x in splits if kind_of(x) not in lost))
+            for value, splits in held.items()
+        }
+        if kept == held:
+            return task
+        held = kept
 
 
-def _branches(op: Op, held: Mapping[Value, Axis], splitter: Splitter) -> Task:
-    offered = zip(
-        *(schedule(block, held, splitter, None).gives for block in op.blocks), strict=True
-    )
-    gives = [next((axis for axis in axes if axis is not None), None) for axes in offered]
-    bodies = [schedule(block, held, splitter, gives) for block in op.blocks]
-    return Task(op, [(x, held[x]) for x in op.inputs + op.captures], gives, bodies=bodies)
+def _branches(op: Op, held: Held, preferences: Preferences) -> Task:
+    offers = (_schedule(block, held, None, preferences).results for block in op.blocks)
+    results = [max(offered, key=len) for offered in zip(*offers, strict=True)]
+    bodies = [_schedule(block, held, results, preferences) for block in op.blocks]
+    return Task(op, [(x, held[x]) for x in op.inputs + op.captures], results, bodies=bodies)
 
 
-def _loop(op: Op, held: Mapping[Value, Axis], splitter: Splitter) -> Task:
+def _loop(op: Op, held: Held, preferences: Preferences) -> Task:
     body, carries = op.blocks[-1], op.params.get("carries", len(op.inputs))
     carried = [held[value] for value in op.inputs[:carries]]
-    scanned = [held[value] or None for value in op.inputs[carries:]]  # Axis 0 is stepped along.
+    slices = [shifted(held[value], -1) for value in op.inputs[carries:]]
 
-    def plan(block: Block, gives: Sequence[Axis] | None) -> Schedule:
-        arguments = carried + [None if axis is None else axis - 1 for axis in scanned]
-        inside = {**held, **dict(zip(block.arguments, arguments, strict=True))}
-        return schedule(block, inside, splitter, gives)
+    def plan(block: Block, results: Sequence[Splits] | None) -> Schedule:
+        inside = {**held, **dict(zip(block.arguments, carried + slices, strict=True))}
+        return _schedule(block, inside, results, preferences)
 
-    while True:  # A carry that starts whole is split if any turn would split it.
-        results = plan(body, None).gives
-        settled = [b if a is None else a for a, b in zip(carried, results, strict=False)]
+    while True:  # A carry gains any split that a turn would give it.
+        results = plan(body, None).results
+        settled = [b if set(a) < set(b) else a for a, b in zip(carried, results, strict=False)]
         if settled == carried:
             break
         carried = settled
 
-    bodies = [plan(test, [None]) for test in op.blocks[:-1]]
+    bodies = [plan(test, [()]) for test in op.blocks[:-1]]
     bodies.append(plan(body, [*carried, *results[carries:]]))
-    takes = [*zip(op.inputs, carried + scanned, strict=True), *((x, held[x]) for x in op.captures)]
-    stacked = [None if axis is None else axis + 1 for axis in results[carries:]]
-    return Task(op, takes, carried + stacked, bodies=bodies)
+    inputs = zip(op.inputs, carried + [shifted(splits, 1) for splits in slices], strict=True)
+    stacked = [shifted(splits, 1) for splits in results[carries:]]
+    operands = [*inputs, *((x, held[x]) for x in op.captures)]
+    return Task(op, operands, carried + stacked, bodies=bodies)

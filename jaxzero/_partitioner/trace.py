@@ -11,9 +11,11 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
-from jaxzero._core.compat import open_jaxpr, scan_operands
+from jaxzero._core.compat import NO_MESH, open_jaxpr, scan_operands
 from jaxzero._partitioner.analysis import host_copy, is_known, prune
 from jaxzero._partitioner.graph import ELEMENTWISE, Block, Op, Origin, Value
+
+AxisSizes = Sequence[tuple[str, int]]
 
 # Calls, by the parameter that holds their body.
 _CALLS = {
@@ -37,16 +39,21 @@ _NEEDS_A_VALUE = (
 )
 
 
-def trace(fn: Callable[..., Any], *args: Any) -> tuple[Block, Any]:
-    """The graph of `fn` on the leaves of `args`, and the shapes of what it returns."""
+def trace(fn: Callable[..., Any], *args: Any, axis_env: AxisSizes = ()) -> tuple[Block, Any]:
+    """The graph of `fn` on the leaves of `args`, and the shapes of what it returns.
+
+    `axis_env` has the mesh axes that `fn` may name, besides those that are mapped already.
+    """
     try:
-        jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+        jaxpr, shapes = jax.make_jaxpr(fn, axis_env=axis_env, return_shape=True)(*args)
     except _NEEDS_A_VALUE:
-        return _trace_with_constants(fn, *args)
+        return _trace_with_constants(fn, args, axis_env)
     return prune(_block(jaxpr, [])), shapes
 
 
-def _trace_with_constants(fn: Callable[..., Any], *args: Any) -> tuple[Block, Any]:
+def _trace_with_constants(
+    fn: Callable[..., Any], args: Sequence[Any], axis_env: AxisSizes
+) -> tuple[Block, Any]:
     """For code that was written to run eagerly, such as `int(jnp.prod(shape))` in an `init`.
 
     What does not depend on `args` is computed now, on one device. That costs memory, so it is
@@ -54,11 +61,10 @@ def _trace_with_constants(fn: Callable[..., Any], *args: Any) -> tuple[Block, An
     """
 
     def eager(*args: Any) -> Any:
-        no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
-        with no_mesh, jax.ensure_compile_time_eval():
+        with jax.sharding.use_abstract_mesh(NO_MESH), jax.ensure_compile_time_eval():
             return fn(*args)
 
-    jaxpr, shapes = jax.make_jaxpr(eager, return_shape=True)(*args)
+    jaxpr, shapes = jax.make_jaxpr(eager, axis_env=axis_env, return_shape=True)(*args)
     block = prune(_block(jaxpr, []))
     for value in block.captures:
         if is_known(value) and value.size:
@@ -150,6 +156,7 @@ def _calls_host(eqn: JaxprEqn) -> bool:
 
 def _op(eqn: JaxprEqn, inputs: list[Value], origin: Origin) -> Op:
     name, params, blocks = eqn.primitive.name, dict(eqn.params), []
+    params |= dict.fromkeys(params.keys() & {"sharding", "out_sharding"})  # As for `_IDENTITIES`.
     if name == "cond" and params.get("branches_platforms") is None:
         blocks = [_block(branch, inputs[1:]) for branch in params["branches"]]
         inputs = inputs[:1]
@@ -171,13 +178,13 @@ def _op(eqn: JaxprEqn, inputs: list[Value], origin: Origin) -> Op:
 def _append(op: Op, ops: list[Op]) -> list[Value]:
     """Adds `op`, moved ahead of a `ravel` where it can be.
 
-    A share does not survive flattening, and `vdot` and many hand-written norms begin with that.
+    A shard does not survive flattening, and `vdot` and many hand-written norms begin with that.
     """
     originals = _before_ravel(op.inputs)
     if originals:
         shape = max((value.shape for value in originals), key=len)
         every_axis = tuple(range(len(shape)))
-        if op.name in ELEMENTWISE and op.params.get("sharding") is None:
+        if op.name in ELEMENTWISE:
             inner = Value(shape, op.outputs[0].dtype)
             ops.append(dataclasses.replace(op, inputs=originals, outputs=[inner]))
             flat = {"new_sizes": op.outputs[0].shape, "dimensions": None, "sharding": None}

@@ -1,8 +1,19 @@
-"""Rewrites a graph to take and give stacks, doing once what it did to each member.
+"""Rewrites a graph that treats several leaves alike so that it treats their stack once.
 
-Members of a stack are its lanes. Operations that differ only in their lane form a bundle, and a
-bundle that has every lane becomes one operation under `jax.vmap`. All else is left as it was, with
-its operands taken out of their stacks, so the results never change.
+A fused group is a set of arguments that will arrive as one array, stacked on a new first dimension.
+Each member is a *lane* of it. Operations that differ only in their lane form a *bundle*, and a
+bundle that has every lane becomes one operation under `jax.vmap`. For the group (a, b):
+
+    before                  names                            after
+    s = sqrt(count)         s is in no lane                  s = sqrt(count)
+    x = a * s               x is lane 0 of "mul(ab, s)"      xy = vmap(mul)(ab, s)
+    y = b * s               y is lane 1 of "mul(ab, s)"
+    u = x * 2               lane 0 of "mul(xy, 2)" only      u = xy[0] * 2
+    v = y * 3               lane 1 of "mul(xy, 3)" only      v = xy[1] * 3
+
+`_names` finds the middle column by value numbering: a value's name is its primitive, its parameters
+and its operands' names with their lanes left out. Whatever is not in a full bundle stays as it was,
+with its operands taken out of their stacks, so the results never change.
 """
 
 import collections
@@ -32,20 +43,20 @@ class _Name:
     width: int = 0
 
 
-def vectorize(block: Block, takes: Positions, gives: Positions) -> tuple[Block, bool]:
+def vectorize(block: Block, in_groups: Positions, out_groups: Positions) -> tuple[Block, bool]:
     """The new block, and whether it leaves all stacks of arrays in one piece. `block` is used up.
 
     A stack stands in its first member's place. Its other arguments are left unread, and its other
     results are dropped.
     """
-    names = _names(block, takes)
+    names = _names(block, in_groups)
 
     def is_stacked(value: Value) -> bool:
         return value in names and names[value].width > 0
 
     ops: list[Op] = []
     arguments, stacks, taken_out = list(block.arguments), {}, set()
-    for members in takes:
+    for members in in_groups:
         first = arguments[members[0]]
         for i in members:
             arguments[i] = Value(first.shape, first.dtype)
@@ -74,7 +85,7 @@ def vectorize(block: Block, takes: Positions, gives: Positions) -> tuple[Block, 
             stacks[number] = call(op.origin.restored()(jax.vmap(op.bind, axes)), operands)
 
     results = dict(enumerate(block.results))
-    for members in gives:
+    for members in out_groups:
         values = [results.pop(i) for i in members]
         number = names[values[0]].number if values[0] in names else None
         if [names.get(x) for x in values] == [
@@ -89,9 +100,9 @@ def vectorize(block: Block, takes: Positions, gives: Positions) -> tuple[Block, 
     return vectorized, not any(value.shape for value in taken_out)
 
 
-def _names(block: Block, takes: Positions) -> dict[Value, _Name]:
+def _names(block: Block, in_groups: Positions) -> dict[Value, _Name]:
     names: dict[Value, _Name] = {}
-    for members in takes:
+    for members in in_groups:
         for lane, i in enumerate(members):
             names[block.arguments[i]] = _Name(block.arguments[members[0]], lane, len(members))
 

@@ -1,6 +1,7 @@
 """Will it fit? Memory and traffic from shapes alone."""
 
 import collections
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,24 +10,30 @@ import jax.numpy as jnp
 from jax.tree_util import keystr
 from jax.typing import DTypeLike
 
-from jaxzero._comm.collectives import buckets_of
+from jaxzero._comm import collectives
+from jaxzero._comm.collectives import Collective
 from jaxzero._core.context import require
+from jaxzero._core.dtypes import FLOAT32, dtype_of, is_trainable
 from jaxzero._core.group import Group, locate
-from jaxzero._core.sharding import Split
-from jaxzero._core.trees import Params, is_trainable, require_params
-from jaxzero._model.gather import abstract_shares
+from jaxzero._core.param_specs import as_template, model_shardings
+from jaxzero._core.sharding import Sharding
+from jaxzero._core.trees import FlatParams, require_params
+from jaxzero._core.types import DType, Leaves, OptState, Params
 from jaxzero._optimizer.analysis import lay_out
 from jaxzero._optimizer.extras import as_examples
-from jaxzero._optimizer.programs import MISSING_ARGUMENT, TracedUpdate, trace_with_loss
-from jaxzero._optimizer.state import Layout
-from jaxzero._plan import traffic as _traffic
+from jaxzero._optimizer.layout import Layout
+from jaxzero._optimizer.programs import UpdateProgram, trace_update
+from jaxzero._optimizer.state import needs_token
+from jaxzero._optimizer.step import loss_scale_axes
 from jaxzero._plan.report import Bucket, Fallback, Memory, Plan, Traffic, size
-from jaxzero._zero import ZeroTransformation, engine_of
+from jaxzero._zero import ZeroTransformation, wrapped_of
+
+Arrays = list[tuple[Sharding, DType]]
 
 
 def plan(
     tx: ZeroTransformation,
-    params: Any,
+    params: Params,
     *,
     grad_dtype: DTypeLike = jnp.float32,
     extra: Mapping[str, Any] | None = None,
@@ -43,99 +50,122 @@ def plan(
 
     Args:
         tx: From `jaxzero.zero`. Its mesh may be an `AbstractMesh` of any size.
-        params: Arrays or `jax.ShapeDtypeStruct`s, whole or shares.
+        params: Arrays or `jax.ShapeDtypeStruct`s, or stage-3 shards of them.
         grad_dtype: The dtype of the gradients held between microbatches. `train_step` uses float32.
         extra: Examples of the keyword arguments that `update` will get, as for `tx.init`.
     """
-    engine = engine_of(tx)
+    wrapped = wrapped_of(tx)
     require_params(params)
     require(jnp.issubdtype(grad_dtype, jnp.floating), "grad_dtype", grad_dtype, "a floating dtype")
-    group = locate(engine.context)
-    flat = abstract_shares(group, Params.of(params))
-    examples = as_examples(dict(extra or {}))
-    # With the masters' dtypes it does not warn of what is an error here.
-    layout, init = lay_out(engine.optimizer, group, flat, examples, [x.dtype for x in flat.leaves])
+    group = locate(wrapped.context)
+    flat = as_template(group, params)
+    model, examples = model_shardings(group, flat), as_examples(dict(extra or {}))
+    # Given the masters' dtypes, it does not warn of what is an error here.
+    dtypes = list(map(dtype_of, flat.leaves))
+    layout, init = lay_out(wrapped.optimizer, group, flat, model, examples, dtypes)
     try:
-        update = trace_with_loss(engine.optimizer, flat, layout, init.shapes, examples)
-    except MISSING_ARGUMENT as error:
+        update = trace_update(wrapped.optimizer, group, flat, layout.leaves, init.shapes, examples)
+    except (TypeError, ValueError) as error:
         raise ValueError(
             f"The optimizer's update cannot be traced: {error!r}. If it needs keyword arguments, "
             "pass examples of them, as in plan(tx, params, extra={'lr': 0.1})."
         ) from error
+    update.use(layout)
 
-    arrays = [(slot.split, slot.dtype) for slot in layout.slots]
-    folded = {i: (split, layout.slots[i].dtype) for i, split in layout.splits.items()}
-    wanted = [x for i, x in folded.items() if update.wanted[i]]
-    gathered = [x for i, x in folded.items() if update.moving[i]]
-    members = layout.stacks.fold({i: [name] for i, name in enumerate(flat.names)}, _joined)
-    names = [members[i] for i in folded if update.moving[i]]
-    transfers = [*_traffic.of_gradients(group, wanted), *_traffic.of_optimizer(group, update.plan)]
-    if group.context.stage < 3:
-        transfers += _traffic.of_gather(group, "parameters", gathered)
-    else:
-        transfers += _traffic.of_gather(group, "parameters, forward", arrays)
-        transfers += _traffic.of_gather(group, "parameters, backward", arrays)
-
-    state = [
-        (split, x.dtype)
-        for split, x in zip(layout.inner, jax.tree.leaves(init.shapes), strict=True)
-    ]
-    state += [(Split((3,), None, group.n), jnp.dtype("float32"))] * group.context.has_scaler
-    grads = [(split, jnp.dtype(grad_dtype)) for split, _ in wanted]
-    masters = [(slot.split, slot.seen_as) for slot in layout.slots if slot.has_master]
-    stage = group.context.stage
-    memory = Memory(
-        _bytes(arrays, stage >= 3),
-        _bytes(grads, stage >= 2),
-        _bytes(masters, True),
-        _bytes(state, True),
-    )
-    buckets = tuple(_buckets(group, names, gathered))
-    temporary = max((transfer.nbytes for transfer in transfers), default=0)
+    memory, replicated = _memory(group, update, init.shapes, jnp.dtype(grad_dtype))
+    sent = _collectives(group, update)
+    buckets = tuple(_buckets(group, update))
+    temporary = max((one.nbytes for each in sent.values() for one in each), default=0)
     return Plan(
         n=group.n,
-        stage=stage,
-        parameter_count=sum(split.size for split, _ in arrays),
+        stage=group.context.stage,
+        parameter_count=sum(sharding.size for sharding in model),
         memory=memory,
-        replicated=Memory(*(_bytes(part, False) for part in (arrays, grads, masters, state))),
+        replicated=replicated,
         buckets=buckets,
         largest_temporary=temporary,
-        collectives=tuple(_totals(transfers)),
+        collectives=tuple(_totals(sent)),
         fallbacks=tuple(_fallbacks(update, flat, init.shapes)),
         advice=tuple(_advice(group, layout, memory, buckets, temporary)),
     )
 
 
-def _bytes(arrays: _traffic.Arrays, sharded: bool) -> int:
-    return sum((s.share_size if sharded else s.size) * dtype.itemsize for s, dtype in arrays)
+def _memory(
+    group: Group, update: UpdateProgram, inner: OptState, grad_dtype: DType
+) -> tuple[Memory, Memory]:
+    """What a device holds, and what it would under plain optax with the model's own sharding."""
+    layout, stage = update.layout, group.stage
+    params = [(leaf.sharding, leaf.dtype) for leaf in layout.leaves]
+    grads = [(layout.shardings[i], grad_dtype) for i in update.fused_positions(update.needs_grad)]
+    masters = [(x.sharding, x.optimizer_dtype) for x in layout.leaves if x.has_master]
+    state = [(each, x.dtype) for each, x in zip(layout.inner, jax.tree.leaves(inner), strict=True)]
+    state += [(Sharding((3,)), FLOAT32)] * group.context.has_scaler
+
+    def nbytes(arrays: Arrays, by_zero: bool) -> int:
+        return sum((s if by_zero else s.model).shard_size * dtype.itemsize for s, dtype in arrays)
+
+    ours = Memory(
+        nbytes(params, stage.shards_params),
+        nbytes(grads, stage.shards_grads),
+        nbytes(masters, True),
+        nbytes(state, True) + needs_token(group, layout),
+    )
+    return ours, Memory(*(nbytes(part, False) for part in (params, grads, masters, state)))
 
 
-def _joined(lists: Iterable[list[str]]) -> list[str]:
-    return [name for names in lists for name in names]
+def _abstract(layout: Layout, positions: Iterable[int]) -> Leaves:
+    return {
+        i: jax.ShapeDtypeStruct(layout.shardings[i].shard_shape, layout.leaves[i].dtype)
+        for i in positions
+    }
 
 
-def _buckets(group: Group, names: list[list[str]], arrays: _traffic.Arrays) -> Iterator[Bucket]:
-    splits, dtypes = [split for split, _ in arrays], [dtype for _, dtype in arrays]
-    for bucket in buckets_of(group, splits, dtypes):
-        elements = sum(splits[i].padded_size for i in bucket)
-        padding = elements - sum(splits[i].size for i in bucket)
-        yield Bucket(
-            tuple(_joined(names[i] for i in bucket)), dtypes[bucket[0]].name, elements, padding
-        )
+def _collectives(group: Group, update: UpdateProgram) -> dict[str, list[Collective]]:
+    """The records that a step of one microbatch would run, by their purpose."""
+    layout, context, sent = update.layout, group.context, {}
+    if context.reduction != "none":
+        grads = _abstract(layout, update.fused_positions(update.needs_grad))
+        sent["gradients"] = collectives.scatter_grads(group, grads, layout.shardings)
+        sums = {i: x.update(dtype=layout.leaves[i].optimizer_dtype) for i, x in grads.items()}
+        sent["shards across replicas"] = collectives.sum_replicas(group, sums, layout.shardings)
+    if context.skip_nonfinite:
+        flag = {0: jax.ShapeDtypeStruct((), jnp.bool_)}
+        sent["the finite check"] = collectives.all_reduce(group, flag, loss_scale_axes(update))
+    inside = list(update.schedule.collectives(group))
+    sent["the optimizer's reductions"] = [x for x in inside if x.kind == "all-reduce"]
+    sent["the optimizer's operands"] = [x for x in inside if x.kind != "all-reduce"]
+    if not group.stage.shards_params:
+        return sent | {"parameters": _parameter_gathers(group, update)}
+    gathers = collectives.gather(group, _abstract(layout, layout.shardings), layout.shardings)
+    return sent | {"parameters, forward": gathers, "parameters, backward": gathers}
 
 
-def _totals(transfers: list[_traffic.Transfer]) -> Iterator[Traffic]:
-    sent = collections.defaultdict(list)
-    for transfer in transfers:
-        sent[transfer.kind, transfer.purpose].append(transfer.wire_bytes)
-    return (Traffic(kind, purpose, len(each), sum(each)) for (kind, purpose), each in sent.items())
+def _parameter_gathers(group: Group, update: UpdateProgram) -> list[Collective]:
+    updated = _abstract(update.layout, update.fused_positions(update.is_updated))
+    return collectives.gather(group, updated, update.layout.shardings)
 
 
-def _fallbacks(update: TracedUpdate, params: Params, state: Any) -> Iterator[Fallback]:
+def _buckets(group: Group, update: UpdateProgram) -> Iterator[Bucket]:
+    names = {i: [name] for i, name in enumerate(update.params.names)}
+    names = update.layout.fusion.fuse(names, lambda members: [name for (name,) in members])
+    for gather in _parameter_gathers(group, update):
+        leaves = tuple(name for member in gather.members for name in names[member.key])
+        padding = gather.elements - sum(member.size for member in gather.members)
+        yield Bucket(leaves, gather.dtype.name, gather.elements, padding)
+
+
+def _totals(sent: dict[str, list[Collective]]) -> Iterator[Traffic]:
+    for purpose, records in sent.items():
+        for kind in dict.fromkeys(record.kind for record in records):
+            each = [record.wire_bytes for record in records if record.kind == kind]
+            yield Traffic(kind, purpose, len(each), sum(each))
+
+
+def _fallbacks(update: UpdateProgram, params: FlatParams, state: OptState) -> Iterator[Fallback]:
     """Traces each gathered value back to the nearest argument, a parameter's if there is one."""
     inner = [f"state{keystr(path)}" for path, _ in jax.tree.leaves_with_path(state)]
     names = dict(zip(update.block.arguments, [*params.names, *inner, *params.names], strict=False))
-    for value, operation in update.plan.gathers():
+    for value, _, operation in update.schedule.gathered():
         queue, seen = collections.deque([value]), {value}
         found: list[str] = []
         while queue and not (found and found[-1].startswith("params")):
@@ -165,12 +195,15 @@ def _advice(
     )
     if grouped and temporary > max(memory.total / 4, 2**28):
         yield f'One bucket needs a buffer of {size(temporary)}. Pass group_bucket_size="auto".'
-    if context.stage == 1 and memory.gradients > memory.total / 4:
-        yield f"Whole gradients take {size(memory.gradients)}. Stage 2 holds 1/{group.n} of that."
-    if context.stage == 2 and memory.parameters > max(memory.total / 2, 2**30):
-        yield f"Whole parameters take {size(memory.parameters)}. Stage 3 holds 1/{group.n} of that."
-    trained = [slot.split for slot in layout.slots if is_trainable(slot.dtype)]
-    waste = sum(s.padded_size for s in trained) / max(1, sum(s.size for s in trained)) - 1
+    if not group.stage.shards_grads and memory.gradients > memory.total / 4:
+        yield f"Gradients take {size(memory.gradients)}. Stage 2 holds 1/{group.n} of that."
+    is_stage_2 = group.stage.shards_grads and not group.stage.shards_params
+    if is_stage_2 and memory.parameters > max(memory.total / 2, 2**30):
+        yield f"Parameters take {size(memory.parameters)}. Stage 3 holds 1/{group.n} of that."
+    trained = [leaf.sharding for leaf in layout.leaves if is_trainable(leaf.dtype)]
+    waste = (
+        sum(math.prod(s.padded_shape) for s in trained) / max(1, sum(s.size for s in trained)) - 1
+    )
     if waste > 0.02:
         yield (
             f"Padding adds {waste:.0%} to the state. Choose an N that divides the model's widths, "

@@ -24,7 +24,7 @@ class Memory:
 
 @dataclasses.dataclass(frozen=True)
 class Bucket:
-    """Parameters that travel together. `elements` includes `padding`."""
+    """Parameters that are sent together. `elements` includes `padding`."""
 
     leaves: tuple[str, ...]
     dtype: str
@@ -56,15 +56,15 @@ class Plan:
     """Memory and traffic of a sharded optimizer. It prints as a table. Activations are not counted.
 
     Attributes:
-        n: The number of shares.
+        n: The number of shards.
         stage: The ZeRO stage.
         parameter_count: The number of elements in the parameters.
         memory: What one device holds from step to step.
-        replicated: The same for plain optax, with float32 masters and moments.
+        replicated: The same for plain optax, with float32 masters and the model's own sharding.
         buckets: The buckets of the parameters that are updated.
         largest_temporary: Bytes of the largest buffer of a collective, on top of `memory`.
         collectives: What one step of one microbatch asks for, before the compiler merges any.
-        fallbacks: The optimizer's operations that cannot run on shares.
+        fallbacks: The optimizer's operations that cannot run on shards.
         advice: Settings that waste memory, and what to do about them.
     """
 

@@ -1,4 +1,4 @@
-"""From a loss function and one device's batch to its share of the whole batch's gradient."""
+"""From a loss function and one device's batch to its shards of the whole batch's gradient."""
 
 import dataclasses
 import functools
@@ -11,42 +11,40 @@ from jax import lax
 from jax.extend.core import Literal
 from jax.tree_util import keystr
 
-from jaxzero._comm.collectives import all_reduce, at_least_float32
+from jaxzero import _comm as comm
 from jaxzero._core.compat import open_jaxpr
+from jaxzero._core.dtypes import at_least_float32, is_key, is_trainable
 from jaxzero._core.group import Group
-from jaxzero._core.placement import unsplit
-from jaxzero._core.shard import is_share
-from jaxzero._core.sharding import is_key
-from jaxzero._core.trees import Params, is_trainable
-from jaxzero._model import gather as _stage3
-from jaxzero._model import in_place as _in_place
-from jaxzero._model import probe as _probe
-from jaxzero._optimizer import gradients as _gradients
-from jaxzero._optimizer.fusion import stack
-from jaxzero._optimizer.gradients import Grads
-from jaxzero._optimizer.state import Layout
+from jaxzero._core.mapping import run_mapped, unsharded_along
+from jaxzero._core.shard import is_shard
+from jaxzero._core.trees import FlatParams
+from jaxzero._core.types import Batch, KeyPath, Leaves, PyTree
+from jaxzero._model import in_place, probe
+from jaxzero._model.gather import viewed
+from jaxzero._optimizer.gradients import unless_weightless
+from jaxzero._optimizer.layout import Layout
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
     """`loss_fn(params, microbatch, key)` returns `(loss, aux)`. The key may be `None`."""
 
-    loss_fn: Callable[..., tuple[jax.Array, Any]]
-    weight_fn: Callable[[Any], Any] | None
+    loss_fn: Callable[..., tuple[jax.Array, PyTree]]
+    weight_fn: Callable[[Batch], Any] | None
     microbatches: int
 
 
 def accumulate(
     group: Group,
     objective: Objective,
-    params: Params,
+    params: FlatParams,
     layout: Layout,
-    wanted: list[int],
+    needed: list[int],
     scale: Any,
-    batch: Any,
+    batch: Batch,
     key: jax.Array | None,
-) -> tuple[Grads, jax.Array, Any]:
-    """Shares of the gradient of `scale * loss` for the `wanted` parameters, the loss, and `aux`."""
+) -> tuple[Leaves, jax.Array, PyTree]:
+    """Fused shards of the `needed` gradients of `scale * loss`, the loss itself, and `aux`."""
     axes, count = group.context.data_axes, objective.microbatches
     pieces = count * group.workers
     batch = jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), batch)
@@ -59,37 +57,35 @@ def accumulate(
     first = jax.tree.map(lambda x: x[0], inputs)
 
     loss_on = functools.partial(_scaled_loss, objective, params, scale)
-    variables = functools.partial(_variables, params, wanted)
-    totals = {}
-    if group.context.stage == 3:
-        _probe.check_loss(group, objective.loss_fn, params, first[0], first[2])
-        totals = _in_place.totals_for(loss_on(*first), variables()) if count > 1 else {}
+    variables = functools.partial(_variables, params, needed)
+    stage, totals = group.stage, {}
+    if stage.shards_params:
+        probe.check_loss(group, objective.loss_fn, params, first[0], first[2])
+        totals = in_place.totals_for(loss_on(*first), variables()) if count > 1 else {}
     backward = jax.jit(
-        lambda *piece: _in_place.gradients(loss_on(*piece), variables(), totals), inline=True
+        lambda *piece: in_place.gradients(loss_on(*piece), variables(), totals), inline=True
     )
     traced = backward.trace(*first)
     order = _order_of_arrival(traced.jaxpr, sorted(traced.out_info[0]))
 
-    def contribution(microbatch: Any, weight: Any, key: Any) -> Any:
-        local, results = backward(microbatch, weight, key)
-        grads = layout.stacks.fold({i: unsplit(local[i]) for i in order}, stack)
-        if weight is not None and group.context.stage < 3:
-            grads = {i: _gradients.unless_void(weight != 0, g) for i, g in grads.items()}
-        if group.context.stage == 2:
-            grads = _gradients.scattered(group, grads, layout.splits)
+    def contribution(microbatch: Batch, weight: Any, key: Any) -> tuple[Leaves, PyTree]:
+        grads, results = backward(microbatch, weight, key)
+        if not stage.shards_params:  # Otherwise the gather's transpose has done all of this.
+            if weight is not None:
+                grads = {i: unless_weightless(weight != 0, x) for i, x in grads.items()}
+            grads = _scatter(group, layout, grads, order) if stage.shards_grads else grads
         return grads, jax.tree.map_with_path(lambda path, x: _term(path, x, weight), results)
 
     grads, results = _summed(contribution, inputs, first, count)
-    grads |= {i: unsplit(jax.freeze(total)) for i, total in totals.items()}
-    if group.context.stage == 1:
-        grads = _gradients.scattered(
-            group, {i: grads[i] for i in order if i in grads}, layout.splits
-        )
-    if group.context.stage < 3:  # At stage 3, the gather's transpose has done this too.
-        grads = _gradients.across_replicas(group, grads)
+    grads |= {i: jax.freeze(total) for i, total in totals.items()}
+    if not stage.shards_params:
+        grads = grads if stage.shards_grads else _scatter(group, layout, grads, order)
+        grads = _sum_replicas(group, layout, grads)
 
     terms, treedef = jax.tree.flatten(results)
-    sums = jax.tree.unflatten(treedef, all_reduce(group, terms, axes))
+    sums = jax.tree.unflatten(
+        treedef, comm.all_reduce(group, dict(enumerate(terms)), axes).values()
+    )
     loss, aux = jax.tree.map(
         lambda x, like: (x / pieces).astype(like.dtype) if is_trainable(x.dtype) else x,
         sums,
@@ -101,7 +97,27 @@ def accumulate(
     return {i: g / pieces for i, g in grads.items()}, loss, aux
 
 
-def _weights(group: Group, objective: Objective, batch: Any) -> tuple[jax.Array | None, Any]:
+def _scatter(group: Group, layout: Layout, blocks: Leaves, order: list[int]) -> Leaves:
+    """Fused shards of the sums over the shard axes. Buckets fill in the given `order`."""
+
+    def on_device(blocks: Leaves) -> Leaves:
+        fused = layout.fusion.fuse({i: blocks[i] for i in order})
+        return comm.scatter_grads(group.per_device(), fused, layout.shardings)
+
+    in_specs = {i: layout.model[i].spec for i in blocks}
+    out_specs = {i: layout.shardings[i].spec for i in layout.fusion.fuse(blocks, len)}
+    return run_mapped(group, on_device, (blocks,), (in_specs,), out_specs)
+
+
+def _sum_replicas(group: Group, layout: Layout, shards: Leaves) -> Leaves:
+    if not group.context.replica_axes:
+        return shards
+    on_device = functools.partial(comm.sum_replicas, group.per_device(), shardings=layout.shardings)
+    specs = {i: layout.shardings[i].spec for i in shards}
+    return run_mapped(group, on_device, (shards,), (specs,), specs)
+
+
+def _weights(group: Group, objective: Objective, batch: Batch) -> tuple[jax.Array | None, Any]:
     """Each microbatch's weight over the mean, which leaves float16 its range; and their sum."""
     pieces = objective.microbatches * group.workers
     if objective.weight_fn is None:
@@ -122,37 +138,37 @@ def _times(x: jax.Array, factor: Any) -> jax.Array:
     return x * jnp.asarray(factor, x.dtype)
 
 
-def _variables(params: Params, wanted: list[int]) -> Grads:
+def _variables(params: FlatParams, needed: list[int]) -> Leaves:
     """What to differentiate at. Made outside the loop over microbatches, casts would be kept."""
-    # A share's gradient is a sum over devices, which a 16-bit variable would round.
-    chosen = ((i, params.leaves[i]) for i in wanted)
-    return {i: at_least_float32(x.data) if is_share(x) else x for i, x in chosen}
+    # A shard's gradient is a sum over devices, which a 16-bit variable would round.
+    chosen = ((i, params.leaves[i]) for i in needed)
+    return {i: at_least_float32(x.data) if is_shard(x) else x for i, x in chosen}
 
 
 def _scaled_loss(
-    objective: Objective, params: Params, scale: Any, microbatch: Any, weight: Any, key: Any
-) -> Callable[[Grads], Any]:
+    objective: Objective, params: FlatParams, scale: Any, microbatch: Batch, weight: Any, key: Any
+) -> Callable[[Leaves], Any]:
     """What is differentiated, as a function of the parameters that need a gradient."""
 
-    def scaled_loss(variables: Grads) -> tuple[jax.Array, Any]:
+    def scaled_loss(variables: Leaves) -> tuple[jax.Array, Any]:
         leaves = list(params.leaves)
         for i, x in variables.items():
-            leaves[i] = _stage3.viewed(leaves[i], x, weight) if is_share(leaves[i]) else x
+            leaves[i] = viewed(leaves[i], x, weight) if is_shard(leaves[i]) else x
         loss, aux = objective.loss_fn(params.tree(leaves), microbatch, key)
         return _times(_times(loss, scale), 1 if weight is None else weight), (loss, aux)
 
     return scaled_loss
 
 
-def _order_of_arrival(backward: Any, wanted: list[int]) -> list[int]:
-    """`wanted`, in the order in which the backward pass finishes their gradients."""
+def _order_of_arrival(backward: Any, needed: list[int]) -> list[int]:
+    """`needed`, in the order in which the backward pass finishes their gradients."""
     jaxpr, _ = open_jaxpr(backward)
     made_at = {var: when for when, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
     times = [-1 if isinstance(var, Literal) else made_at.get(var, -1) for var in jaxpr.outvars]
-    return [i for _, i in sorted(zip(times, wanted, strict=False))]
+    return [i for _, i in sorted(zip(times, needed, strict=False))]
 
 
-def _term(path: Any, x: jax.Array, weight: Any) -> jax.Array:
+def _term(path: KeyPath, x: jax.Array, weight: Any) -> jax.Array:
     """What one microbatch adds to the sum of its loss or of a leaf of its `aux`."""
     if is_key(x.dtype):
         raise TypeError(
@@ -161,7 +177,7 @@ def _term(path: Any, x: jax.Array, weight: Any) -> jax.Array:
         )
     if not is_trainable(x.dtype):
         return x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
-    x = at_least_float32(unsplit(x))
+    x = at_least_float32(unsharded_along(x))
     return x if weight is None else jnp.where(weight == 0, 0, _times(x, weight))
 
 
@@ -175,5 +191,5 @@ def _summed(fn: Callable[..., Any], inputs: Any, first: Any, count: int) -> Any:
         return jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, fn(*piece)), None
 
     shapes = jax.eval_shape(fn, *first)
-    zeros = jax.tree.map(lambda x: at_least_float32(jnp.zeros(x.shape, x.dtype)), shapes)
+    zeros = jax.tree.map(lambda x: at_least_float32(jnp.zeros_like(x)), shapes)
     return lax.scan(add, zeros, inputs)[0]

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxzero._core.shard import is_share
-from jaxzero._core.sharding import is_key
-from jaxzero.checkpoint._manifest import CheckpointError, key_of, name_of
+from jaxzero._core.dtypes import is_key
+from jaxzero._core.shard import is_shard
+from jaxzero._core.trees import key_of
+from jaxzero.checkpoint._manifest import CheckpointError, name_of
 
 _SEQUENCES = {"list": list, "tuple": tuple}
 
@@ -23,9 +24,9 @@ def encode(value: Any, arrays: list[tuple[list[str], Any]], path: tuple[str, ...
         return ["json", value]
     if type(value) is bytes:
         return ["bytes", base64.b64encode(value).decode()]
-    if is_share(value):
+    if is_shard(value):
         raise TypeError(
-            f"{_label(path)} is a share, padded for {value.n} devices. Pass whole arrays, from "
+            f"{_label(path)} is a shard, which depends on the devices. Pass plain arrays, from "
             "tx.gather or tx.unshard, or keep a weight average in the optimizer."
         )
     children = _children(value)

@@ -9,7 +9,9 @@ from typing import Any
 
 import jax
 
-from jaxzero._core.shard import is_share
+from jaxzero._adapters.flax import is_box
+from jaxzero._core.shard import is_shard
+from jaxzero._core.trees import key_of
 
 FORMAT_VERSION = 2
 MANIFEST = "jaxzero.json"
@@ -104,11 +106,6 @@ def _crc(content: Any) -> int:
     return zlib.crc32(json.dumps(content).encode())
 
 
-def key_of(entry: Any) -> Any:
-    """The index, key or attribute name in one entry of a JAX key path."""
-    return next((getattr(entry, a) for a in ("key", "idx", "name") if hasattr(entry, a)), entry)
-
-
 def name_of(path: list[str]) -> str:
     """A path as a storage key that no other path has, whatever characters it holds."""
 
@@ -120,14 +117,9 @@ def name_of(path: list[str]) -> str:
 
 
 def leaves_by_path(tree: Any) -> list[tuple[list[str], Any]]:
-    """The leaves and shares of `tree`. A Flax variable has the same path as a bare array would."""
-
-    def is_box(node: Any) -> bool:
-        boxed = hasattr(type(node), "get_metadata") or hasattr(type(node), "unbox")
-        return boxed and len(jax.tree.leaves(node)) == 1
-
-    pairs = jax.tree.leaves_with_path(tree, is_leaf=lambda x: is_share(x) or is_box(x))
+    """The leaves and shards of `tree`. A Flax variable has the same path as a bare array would."""
+    pairs = jax.tree.leaves_with_path(tree, is_leaf=lambda x: is_shard(x) or is_box(x))
     return [
-        ([str(key_of(entry)) for entry in path], jax.tree.leaves(node, is_leaf=is_share)[0])
+        ([str(key_of(entry)) for entry in path], jax.tree.leaves(node, is_leaf=is_shard)[0])
         for path, node in pairs
     ]

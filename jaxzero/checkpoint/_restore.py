@@ -1,30 +1,27 @@
 """Reading a checkpoint, laid out for the optimizer that asks for it."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
-from jaxzero._comm.collectives import gather
+from jaxzero._adapters import pmap as pmap_trees
 from jaxzero._core.context import DistContext
+from jaxzero._core.dtypes import dtype_of, is_key, is_trainable
 from jaxzero._core.group import Group, locate
-from jaxzero._core.placement import onto_mesh, per_device
-from jaxzero._core.shard import Share, is_share
-from jaxzero._core.sharding import Split, is_key
-from jaxzero._core.trees import Params, is_trainable, require_params
-from jaxzero._model.gather import abstract_shares
-from jaxzero._optimizer import loss_scale as _loss_scale
-from jaxzero._optimizer import pmap as _pmap
+from jaxzero._core.param_specs import as_template, model_shardings
+from jaxzero._core.placement import distribute, onto_mesh
+from jaxzero._core.shard import is_shard
+from jaxzero._core.sharding import Sharding
+from jaxzero._core.trees import FlatParams, require_params
+from jaxzero._core.types import OptState, Params, PyTree
 from jaxzero._optimizer.analysis import lay_out
-from jaxzero._optimizer.fusion import Folded, Stacks, stack_on_mesh
-from jaxzero._optimizer.masters import cast
-from jaxzero._optimizer.state import Layout, ZeroState
-from jaxzero._zero import ZeroTransformation, engine_of
+from jaxzero._optimizer.loss_scale import LossScaleState
+from jaxzero._optimizer.params import params_from_weights
+from jaxzero._optimizer.state import build_state
+from jaxzero._zero import ZeroTransformation, wrapped_of
 from jaxzero.checkpoint import _draft, _extra, _folder, _manifest, _storage
 from jaxzero.checkpoint._manifest import CheckpointError, Entry, Manifest, leaves_by_path, name_of
 from jaxzero.checkpoint._storage import Key
@@ -35,15 +32,15 @@ class Restored:
     """A checkpoint, ready for the next step."""
 
     step: int
-    params: Any
-    state: Any
-    extra: Any
+    params: Params
+    state: OptState
+    extra: PyTree
 
 
 def restore(
     directory: _folder.Directory,
     tx: ZeroTransformation,
-    params: Any,
+    params: Params,
     *,
     step: int | None = None,
     extra: Any = None,
@@ -54,8 +51,8 @@ def restore(
     Args:
         directory: What `save` was given.
         tx: The same optax optimizer under any settings, on any number of devices.
-        params: A template, which may be abstract, whole or shares. Its dtypes are those of the
-            result. For a stage-3 model with stacked layers, pass shares.
+        params: A template, which may be abstract or shards. Its dtypes are those of the
+            result. For a stage-3 model with stacked layers, pass shards.
         step: The default is the newest.
         extra: A template, needed only to get back pytree classes or shardings.
         pmap: Stack the result for `jax.pmap`, over the mesh of `tx` or else over all devices. The
@@ -65,60 +62,71 @@ def restore(
         FileNotFoundError: There is no such checkpoint.
         CheckpointError: It is damaged, too new, or of another model or optimizer.
     """
-    engine, folder = engine_of(tx), _folder.find(directory, step)
+    wrapped, folder = wrapped_of(tx), _folder.find(directory, step)
     require_params(params)
     manifest = _manifest.read(folder)
     _draft.known_steps.pop(folder.parent, None)  # Resuming takes over whatever is there.
-    group = locate(engine.context) if not pmap else None
-    if group is None:
-        group, params = _for_pmap(engine.context, params, manifest)
-    if group.mapped or not isinstance(group.mesh, Mesh):
+    if pmap:
+        group, flat, model = _for_pmap(wrapped.context, params, manifest)
+    else:
+        group = locate(wrapped.context)
+        flat = as_template(group, params)
+        model = model_shardings(group, flat)
+    if not group.has_devices:
         raise ValueError(
             "restore needs devices: call it outside jit, with a mesh from jax.make_mesh."
         )
 
-    template = Params.of(params)
-    flat = abstract_shares(group, template)
-    masters = _matched(folder, manifest, "masters", params)
-    dtypes = [jnp.dtype(manifest.arrays["masters"][name].dtype) for _, name in masters]
-    layout, traced = lay_out(engine.optimizer, group, flat, master_dtypes=dtypes)
-    inner = _matched(folder, manifest, "inner_state", traced.shapes)
-    splits = zip(
-        masters + inner, [*(slot.split for slot in layout.slots), *layout.inner], strict=True
+    shapes = (
+        jax.ShapeDtypeStruct(m.shape, dtype_of(x)) for m, x in zip(model, flat.leaves, strict=True)
     )
-    wanted: dict[Key, Any] = {key: _padded(group, manifest, key, split) for key, split in splits}
-    small = ("loss_scale", "skips", "extra")
-    wanted |= {(section, name): None for section in small for name in manifest.arrays[section]}
-    arrays = _storage.read(folder, manifest, wanted)
-    arrays = {key: _typed(manifest.arrays[key[0]][key[1]], x) for key, x in arrays.items()}
+    masters = _matched(folder, manifest, "masters", flat.tree(shapes))
+    dtypes = [jnp.dtype(manifest.arrays["masters"][name].dtype) for _, name in masters]
+    layout, init = lay_out(wrapped.optimizer, group, flat, model, wrapped.examples, dtypes)
+    inner = _matched(folder, manifest, "inner_state", init.shapes)
+    shardings = [*(leaf.sharding for leaf in layout.leaves), *layout.inner]
+    arrays = _read(group, folder, manifest, dict(zip(masters + inner, shardings, strict=True)))
 
     def section(wanted: str) -> dict[str, Any]:
         return {name: x for (part, name), x in arrays.items() if part == wanted}
 
-    weights = [arrays[key] for key in masters]
-    like, treedef = jax.tree.flatten(traced.shapes)
     counters = section("loss_scale") or (section("skips") if not group.context.loss_scale else {})
-    scaler = _loss_scale.LossScaleState(**counters) if counters else None
-    shares = [Share.of(x, slot.split) for x, slot in zip(weights, layout.slots, strict=True)]
-    kept = {i: x.astype(jnp.float32) for i, x in enumerate(weights) if layout.slots[i].has_master}
-    held = {i: cast(arrays[key], like[i].dtype) for i, key in enumerate(inner)}
-    state = ZeroState.of(
-        layout,
-        _folded(group, layout.stacks, kept, [slot.split for slot in layout.slots]),
-        _folded(group, layout.inner_stacks, held, layout.inner),
-        treedef,
-        onto_mesh(group, _loss_scale.start(group.context, scaler)),
-    )
-    params = flat.tree(map(_like, _parameters(group, layout, shares), template.leaves))
+    scale = onto_mesh(group, LossScaleState(**counters) if counters else None)
+    weights, leaves = ([arrays[key] for key in keys] for keys in (masters, inner))
+    state = build_state(group, layout, init.shapes, dict(enumerate(weights)), leaves, scale)
+    params = params_from_weights(group, layout, weights)
+    if group.context.param_specs is None:
+        params = map(_like, params, flat.leaves)
+    params = flat.tree(params)
     if pmap:
-        params, state = _pmap.stacked(group, (params, state))
+        params, state = pmap_trees.add_device_axis(group, (params, state))
     return Restored(
         manifest.step, params, state, _extra.decode(manifest.extra, section("extra"), extra)
     )
 
 
-def _for_pmap(context: DistContext, params: Any, manifest: Manifest) -> tuple[Group, Any]:
-    """The group, and the template without the axis that `pmap` may have added to it."""
+def _read(
+    group: Group, folder: Path, manifest: Manifest, shardings: dict[Key, Sharding]
+) -> dict[Key, Any]:
+    """The arrays of `shardings` on the devices, and those of the small sections on the host."""
+    # Storage holds the true order of the elements, so an interleaved array is read as blocks.
+    stored = {key: x.model if x.is_interleaved else x for key, x in shardings.items()}
+    wanted: dict[Key, Any] = {key: _padded(group, manifest, key, x) for key, x in stored.items()}
+    small = ("loss_scale", "skips", "extra")
+    wanted |= {(section, name): None for section in small for name in manifest.arrays[section]}
+    arrays = _storage.read(folder, manifest, wanted)
+    for key, x in arrays.items():
+        x = _typed(manifest.arrays[key[0]][key[1]], x)
+        arrays[key] = (
+            x if stored.get(key) == shardings.get(key) else distribute(group, x, shardings[key])
+        )
+    return arrays
+
+
+def _for_pmap(
+    context: DistContext, params: Params, manifest: Manifest
+) -> tuple[Group, FlatParams, tuple[Sharding, ...]]:
+    """The group, the template without any device axis, and the model's shardings."""
     n = jax.device_count() if context.mesh is None else locate(context).n
     saved = manifest.arrays["masters"]
     added = {
@@ -129,7 +137,10 @@ def _for_pmap(context: DistContext, params: Any, manifest: Manifest) -> tuple[Gr
     if added == {1}:
         n = jax.tree.leaves(params)[0].shape[0] * jax.process_count()
         params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), params)
-    return _pmap.as_pmap_group(context, n), params
+    group = pmap_trees.group_of(context, n)
+    flat = as_template(group, params)
+    # Under the device axis lie each device's own blocks.
+    return group, flat, model_shardings(group.per_device() if added == {1} else group, flat)
 
 
 def _matched(folder: Path, manifest: Manifest, section: str, template: Any) -> list[Key]:
@@ -162,21 +173,15 @@ def _matched(folder: Path, manifest: Manifest, section: str, template: Any) -> l
     return [(section, name) for name in names]
 
 
-def _padded(group: Group, manifest: Manifest, key: Key, split: Split) -> jax.ShapeDtypeStruct:
+def _padded(group: Group, manifest: Manifest, key: Key, sharding: Sharding) -> jax.ShapeDtypeStruct:
     entry = manifest.arrays[key[0]][key[1]]
     if jax.dtypes.canonicalize_dtype(entry.dtype) != entry.dtype:
         raise CheckpointError(
             f"{_storage.label(key[0], entry.path)} is {entry.dtype}. "
             "Turn on jax_enable_x64 to read it."
         )
-    shape = Split(tuple(entry.shape), split.axis, split.n).padded_shape
-    return jax.ShapeDtypeStruct(shape, jnp.dtype(entry.dtype), sharding=group.sharding(split.axis))
-
-
-def _folded(group: Group, stacks: Stacks, arrays: Folded, splits: Sequence[Split]) -> Folded:
-    shares = {i: Share.of(x, splits[i]) for i, x in arrays.items()}
-    folded = stacks.fold(shares, functools.partial(stack_on_mesh, group))
-    return {i: share.data for i, share in folded.items()}
+    shape = Sharding(tuple(entry.shape), sharding.splits).padded_shape
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(entry.dtype), sharding=group.named(sharding))
 
 
 def _typed(entry: Entry, x: Any) -> Any:
@@ -184,23 +189,9 @@ def _typed(entry: Entry, x: Any) -> Any:
     return jax.random.wrap_key_data(x, impl=entry.stands_for) if is_random_key else x
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _parameters(group: Group, layout: Layout, masters: list[Share]) -> list[Any]:
-    def on_device(group: Group, masters: list[Share]) -> list[Any]:
-        cast = [x.data.astype(slot.dtype) for x, slot in zip(masters, layout.slots, strict=True)]
-        splits = [slot.split for slot in layout.slots]
-        return (
-            list(map(Share.of, cast, splits))
-            if group.context.stage == 3
-            else gather(group, cast, splits)
-        )
-
-    return per_device(group, on_device, masters)
-
-
 def _like(x: Any, template: Any) -> Any:
-    """Gives a whole parameter the sharding that its template has on the same mesh."""
+    """Gives a plain parameter the sharding that its template has on the same mesh."""
     sharding = getattr(template, "sharding", None)
-    if is_share(x) or getattr(sharding, "mesh", None) != x.sharding.mesh:
+    if is_shard(x) or getattr(sharding, "mesh", None) != x.sharding.mesh:
         return x
     return jax.device_put(x, sharding)

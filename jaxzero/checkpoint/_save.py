@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxzero._core.context import is_count, require
-from jaxzero._core.shard import is_share
-from jaxzero._core.sharding import is_key
-from jaxzero._optimizer.unshard import as_shares
-from jaxzero._zero import ZeroTransformation, engine_of
+from jaxzero._core.dtypes import is_key
+from jaxzero._core.shard import is_shard
+from jaxzero._optimizer.unshard import as_shards, gather_where
+from jaxzero._zero import ZeroTransformation, wrapped_of
 from jaxzero.checkpoint import _draft, _extra, _folder, _processes, _storage
 from jaxzero.checkpoint._checksum import checksums
 from jaxzero.checkpoint._manifest import FORMAT_VERSION, Entry, Manifest, leaves_by_path, name_of
@@ -68,7 +68,7 @@ def save(
         directory: A folder that every process sees. It is made if need be.
         step: A step that is not there yet.
         tx: From `jaxzero.zero`.
-        params: Whole or shares, or stacked by `jax.pmap`.
+        params: Plain arrays or shards, or stacked by `jax.pmap`.
         state: Their state.
         extra: A pytree of arrays, JSON values and bytes, the same on every process.
         keep: How many steps up to this one stay once it is safe. Later ones are left alone, and
@@ -81,7 +81,7 @@ def save(
         BlockingIOError: Another run is saving to `directory`.
         OSError: The write failed. With `background`, `wait` raises this.
     """
-    context, root = engine_of(tx).context, _folder.resolve(directory)
+    context, root = wrapped_of(tx).context, _folder.resolve(directory)
     _storage.require_usable(root)
     orbax()  # If it is not installed, say so before a folder is made.
     step, keep = _as_int(step), _as_int(keep)
@@ -129,7 +129,8 @@ def _contents(
 ) -> tuple[dict[Key, Any], Manifest]:
     extra_arrays: list[tuple[list[str], Any]] = []
     encoded = _extra.encode(extra, extra_arrays)
-    _, whole = as_shares(context, params, state)
+    # Storage holds the true order of the elements, so an interleaved array is written as blocks.
+    whole = gather_where(*as_shards(context, params, state), lambda x: x.is_interleaved)
     sections = {
         "masters": leaves_by_path(whole.masters),
         "inner_state": leaves_by_path(whole.inner_state),
@@ -137,11 +138,11 @@ def _contents(
         "skips": leaves_by_path(None if context.loss_scale else whole.loss_scale),
         "extra": extra_arrays,
     }
-    dtypes = (slot.dtype.name for slot in state.layout.slots)
+    dtypes = (leaf.dtype.name for leaf in state.layout.leaves)
     arrays, entries = {}, {}
     for section, leaves in sections.items():
         for path, leaf in leaves:
-            x, shape = leaf.data if is_share(leaf) else leaf, leaf.shape
+            x, shape = leaf.data if is_shard(leaf) else leaf, leaf.shape
             stands_for = next(dtypes) if section == "masters" else None
             if is_key(x.dtype):
                 stands_for, x = str(jax.random.key_impl(x)), jax.random.key_data(x)

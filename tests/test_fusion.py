@@ -1,4 +1,4 @@
-"""Small leaves that an optimizer treats alike are stacked, and nothing but the cost shows it."""
+"""Small leaves that an optimizer treats alike are fused, and nothing but the cost shows it."""
 
 import flax.nnx as nnx
 import jax
@@ -32,12 +32,12 @@ CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
 
 
 def deep(dtype=bf16):
-    """The stack of biases has the shape of `head`, which is split on another axis."""
+    """The fused group of biases has the shape of `head`, which is split on another dimension."""
     layers = [random_tree({"w": (5, 3), "b": (4,), "gate": ()}, dtype, i) for i in range(LAYERS)]
     return {"layers": layers, **random_tree({"head": (LAYERS, 4)}, dtype)}
 
 
-def is_stacked(state):
+def is_fused(state):
     return len(jax.tree.leaves(state)) < 3 * LAYERS
 
 
@@ -56,7 +56,7 @@ def test_each_calling_place(place):
     params = deep(jnp.float32 if place == "unchecked" else bf16)
     run = Run(CLIPPED, params, place, use="update", skip_nonfinite=True)
     before = types_of(run.state)
-    assert is_stacked(run.state)
+    assert is_fused(run.state)
     assert_like_optax(run, CLIPPED, params, random_grads(params, 4))
     assert types_of(run.state) == before
 
@@ -69,24 +69,24 @@ def test_each_calling_place(place):
 def test_what_is_reduced_within_a_leaf_stays_within_it(optimizer):
     params = deep()
     run, steps = Run(optimizer, params), random_grads(params, 4)
-    assert is_stacked(run.state)
+    assert is_fused(run.state)
     assert_like_optax(run, optimizer, params, steps, tolerance=2e-4)
 
 
-def test_leaves_that_are_treated_differently_are_not_stacked():
-    assert is_stacked(Run(by_layer([0.5] * LAYERS), deep()).state)
-    assert not is_stacked(Run(by_layer([0.5] * (LAYERS - 1) + [0.25]), deep()).state)
+def test_leaves_that_are_treated_differently_are_not_fused():
+    assert is_fused(Run(by_layer([0.5] * LAYERS), deep()).state)
+    assert not is_fused(Run(by_layer([0.5] * (LAYERS - 1) + [0.25]), deep()).state)
 
 
-def test_a_stacked_state_serves_an_optimizer_that_tells_its_members_apart():
+def test_a_fused_state_serves_an_optimizer_that_tells_its_members_apart():
     params, optimizer = deep(), by_layer([1, 1, 0.5, 1, 1, 1, 0, 2])
     run = Run(optimizer, params, "jit")
     run.state = Run(by_layer([1] * LAYERS), params).state
-    assert is_stacked(run.state)
+    assert is_fused(run.state)
     assert_like_optax(run, optimizer, params, random_grads(params, 4))
 
 
-def test_one_reduced_gradient_in_a_stack_is_refused():
+def test_one_reduced_gradient_in_a_fused_group_is_refused():
     tx, params = jaxzero.zero(CLIPPED, "data"), deep()
 
     @jax.shard_map(mesh=mesh_of(), in_specs=P(), out_specs=P())
@@ -108,7 +108,7 @@ def test_the_plan_and_the_collectives():
     assert len(collectives(hlo, "reduce-scatter")) == len(collectives(hlo, "all-gather")) == 1
     assert elements(hlo, "all-gather") == bucket.elements
     assert device_bytes(run.state) == plan.memory.masters + plan.memory.optimizer_state
-    assert not is_stacked(Run(CLIPPED, params, group_bucket_size=100).state)
+    assert not is_fused(Run(CLIPPED, params, group_bucket_size=100).state)
 
 
 def test_train_step_and_a_checkpoint_between_layouts(tmp_path):
@@ -127,7 +127,7 @@ def test_train_step_and_a_checkpoint_between_layouts(tmp_path):
         tx = jaxzero.zero(CLIPPED, "data", mesh=mesh_of(3), stage=stage)
         restored = jaxzero.checkpoint.restore(tmp_path, tx, params)
         new, state = restored.params, restored.state
-        assert is_stacked(state) == (stage == 2)
+        assert is_fused(state) == (stage == 2)
         assert_same_bits(tx.unshard(new, state), whole)
     assert types_of(state) == types_of(tx.init(new))
     assert_same_bits(tx.shard(new, **vars(whole)), state)
@@ -147,7 +147,7 @@ def test_nnx_under_shard_map():
 
     tx = jaxzero.zero(CLIPPED, "data", mesh=mesh)
     graph, state = made(tx)
-    assert is_stacked(state[1])
+    assert is_fused(state[1])
     specs = tx.partition_specs(state)
     mapped = jax.shard_map(
         lambda state, x: step(graph, state, x),

@@ -1,34 +1,18 @@
-"""Which leaves travel in the same collective. Arithmetic on sizes only."""
+"""Which leaves are sent in the same collective. Arithmetic on sizes only."""
 
 import dataclasses
 from collections.abc import Hashable, Iterable
 
 # Offsets into a buffer are 32-bit in parts of XLA. The margin leaves room for alignment.
-_MOST_ELEMENTS = 2**31 - 2**27
+MOST_ELEMENTS = 2**31 - 2**27
 
 
 @dataclasses.dataclass(frozen=True)
 class BucketLimits:
-    """A bucket holds at most `bucket` elements, and a leaf of more than `leaf` travels alone."""
+    """A bucket holds at most `bucket` elements, and a leaf of more than `leaf` is sent alone."""
 
     bucket: int
     leaf: int
-
-
-# The measurements behind these are in docs/performance.md.
-_AUTO = {
-    "cpu": BucketLimits(bucket=2**20, leaf=2**16),
-    "gloo": BucketLimits(bucket=2**20, leaf=2**19),  # CPUs in several processes.
-    "gpu": BucketLimits(bucket=2**25, leaf=2**20 - 1),
-    "tpu": BucketLimits(bucket=2**25, leaf=2**20 - 1),
-}
-
-
-def bucket_limits(group_bucket_size: int | str, backend: str) -> BucketLimits:
-    if isinstance(group_bucket_size, str):
-        return _AUTO[backend]
-    size = min(int(group_bucket_size), _MOST_ELEMENTS)
-    return BucketLimits(bucket=size, leaf=size)
 
 
 def fill_buckets(

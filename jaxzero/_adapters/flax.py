@@ -1,0 +1,36 @@
+"""Flax's conventions, told by names and attributes so that Flax need not be installed."""
+
+from typing import Any
+
+import jax
+from jax.tree_util import keystr
+
+from jaxzero._core.types import KeyPath
+
+
+def is_box(node: Any) -> bool:
+    """Whether this is an NNX variable or a linen `Partitioned`, with one array inside."""
+    boxed = hasattr(type(node), "get_metadata") or hasattr(type(node), "unbox")
+    return boxed and len(jax.tree.leaves(node)) == 1
+
+
+def leaf_name(path: KeyPath) -> str:
+    """A path as text that is the same with and without a box around the array."""
+    return keystr(path).removesuffix(".value")
+
+
+def is_fp8_statistic(name: str) -> bool:
+    """Whether this is a scale or an amax history of an fp8 layer.
+
+    Its "gradient" is its next value, and of several devices' values the largest is right.
+    """
+    return "_overwrite_with_gradient" in name
+
+
+def refuse_fp8_statistic(name: str) -> None:
+    if is_fp8_statistic(name):
+        raise ValueError(
+            f"{name} is a statistic of a Flax fp8 layer, which is overwritten with its gradient "
+            "and must not be summed or averaged. Write the step under plain jit at stage 1 or 2, "
+            "with jax.grad and then tx.update or TrainState.apply_gradients."
+        )

@@ -1,0 +1,131 @@
+"""Runs collectives on this device's arrays, inside a mapped function.
+
+A bucket is a buffer of N rows. Row r holds device r's shard of every array in it, so offsets are
+static and the same everywhere. An array that is alone in its bucket is sent as it is.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxzero._comm.backends import Backend, backend_of
+from jaxzero._comm.collectives import Arrays, Collective, Member, sum_dtype
+from jaxzero._core.compat import vary
+from jaxzero._core.dtypes import as_bits, from_bits
+from jaxzero._core.group import Group
+from jaxzero._core.shard import pad, zero_shard
+
+
+def run(
+    group: Group, collectives: Sequence[Collective], arrays: Arrays, for_model: bool = False
+) -> dict[Any, jax.Array]:
+    """`arrays` after the `collectives`. A sum stays in the dtype in which it was taken.
+
+    What is gathered `for_model` is typed as varying, for each device to use on its own batch.
+    """
+    backend, out = backend_of(group), dict(arrays)
+    for collective, following in zip(collectives, [*collectives[1:], None], strict=False):
+        keys = [member.key for member in collective.members]
+        operands = [out[key] for key in keys]
+        if collective.kind == "all-gather":
+            results = _all_gather(backend, collective, operands, for_model)
+        elif collective.kind == "all-reduce":
+            results = _all_reduce(backend, collective, operands)
+        else:
+            total = _sum_scatter(group, backend, collective, operands)
+            in_turn = backend.serializes_buckets or collective.kind == "all-to-all"
+            if in_turn and following and following.kind == collective.kind:
+                # Without this barrier, XLA holds the buffers of all these buckets at once.
+                waiting, total = backend.after(
+                    {m.key: out[m.key] for m in following.members}, total
+                )
+                out |= waiting
+            results = _unpack_shards(backend, collective.members, total)
+        out.update(zip(keys, results, strict=True))
+    return out
+
+
+def _sum_scatter(
+    group: Group, backend: Backend, collective: Collective, arrays: list[jax.Array]
+) -> jax.Array:
+    members = collective.members
+    split: Any = members[0].split
+    if len(members) == 1 and backend.sends_in_place(split):
+        buffer = pad(arrays[0], split).astype(collective.dtype)
+    else:
+        buffer = backend.pack_as(list(map(_as_rows, arrays, members)), collective.dtype)
+        split = split.at(0)
+    if collective.kind == "all-to-all":
+        return backend.sum_by_all_to_all(buffer, split, sum_dtype(group, buffer.dtype))
+    return lax.psum_scatter(buffer, split.axes, scatter_dimension=split.dim, tiled=True)
+
+
+def _unpack_shards(backend: Backend, members: Sequence[Member], row: jax.Array) -> list[jax.Array]:
+    shardings = [member.sharding for member in members]
+    parts = backend.unpack(row, [s.shard_size for s in shardings]) if members[1:] else [row]
+    return [x.reshape(s.shard_shape) for x, s in zip(parts, shardings, strict=True)]
+
+
+def _all_gather(
+    backend: Backend, collective: Collective, shards: list[jax.Array], for_model: bool
+) -> list[jax.Array]:
+    def all_gather(x: jax.Array, dim: int) -> jax.Array:
+        to = "varying" if for_model else "invarying"
+        return lax.all_gather(
+            vary(x, collective.axes), collective.axes, axis=dim, tiled=True, to=to
+        )
+
+    members = collective.members
+    split: Any = members[0].split
+    # A model gathers only what is rounded already, so it can do without the bit cast.
+    if backend.bit_casts_freely or not for_model:
+        shards = list(map(as_bits, shards))
+    if len(members) == 1 and backend.sends_in_place(split):
+        padded = [all_gather(shards[0], split.dim)]
+    else:
+        buffer = all_gather(backend.pack([x.reshape(1, -1) for x in shards]), 0)
+        columns = backend.unpack(buffer, [x.size for x in shards])
+        padded = list(map(_from_rows, columns, members))
+    return [from_bits(x, collective.dtype) for x in map(_unpad, padded, members)]
+
+
+def _all_reduce(
+    backend: Backend, collective: Collective, arrays: list[jax.Array]
+) -> list[jax.Array]:
+    terms = [vary(x.astype(collective.dtype), collective.axes) for x in arrays]
+    if len(terms) == 1:
+        totals = [_combine(collective, terms[0])]
+    else:
+        total = _combine(collective, jnp.concatenate([x.reshape(-1) for x in terms]))
+        parts = backend.cut(total, [x.size for x in terms], 0)
+        totals = [part.reshape(x.shape) for part, x in zip(parts, terms, strict=True)]
+    return [zero_shard(x, m.sharding) for x, m in zip(totals, collective.members, strict=True)]
+
+
+def _combine(collective: Collective, x: jax.Array) -> jax.Array:
+    reduce: Any = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}[collective.combine]
+    if not collective.flags_nan:
+        return reduce(x, collective.axes)
+    flag = jnp.isnan(x).astype(x.dtype) * (1 if collective.combine == "max" else -1)
+    extreme, any_nan = reduce(jnp.stack([x, flag]), collective.axes)
+    return jnp.where(any_nan != 0, jnp.nan, extreme)
+
+
+def _as_rows(x: jax.Array, member: Member) -> jax.Array:
+    split: Any = member.split
+    before = math.prod(member.shape[: split.dim])
+    return pad(x, split).reshape(before, split.n, -1).swapaxes(0, 1).reshape(split.n, -1)
+
+
+def _from_rows(rows: jax.Array, member: Member) -> jax.Array:
+    split: Any = member.split
+    before = math.prod(member.shape[: split.dim])
+    return rows.reshape(split.n, before, -1).swapaxes(0, 1).reshape(member.sharding.padded_shape)
+
+
+def _unpad(x: jax.Array, member: Member) -> jax.Array:
+    return x if x.shape == member.shape else lax.slice(x, (0,) * x.ndim, member.shape)

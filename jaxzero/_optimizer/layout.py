@@ -1,0 +1,171 @@
+"""What a state remembers of how it was made: each leaf's true shape, sharding and dtypes."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+
+from jaxzero._core.dtypes import is_key
+from jaxzero._core.group import Group
+from jaxzero._core.sharding import Sharding, Split, Splits, others
+from jaxzero._core.trees import FlatParams, key_of
+from jaxzero._core.types import Axes, DType, KeyPath, OptState
+from jaxzero._optimizer.fusion import Fusion
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class LeafSpec:
+    """One parameter. `sharding` is that of its master, and at stage 3 its own."""
+
+    sharding: Sharding
+    dtype: DType
+    optimizer_dtype: DType
+    has_master: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Leaves go by position, since Flax changes a tree's paths between `init` and `update`.
+
+    Attributes:
+        axes: The mesh axes that ZeRO shards over.
+        n: The number of devices along them.
+        leaves: The parameters.
+        inner: The leaves of the wrapped optimizer's state.
+        fusion: The fused groups of parameters, which their gradients and masters follow.
+        inner_fusion: Those of the wrapped optimizer's state.
+        stored: The layout that a state keeps, if this one was `resolved` from it.
+    """
+
+    axes: Axes
+    n: int
+    leaves: tuple[LeafSpec, ...]
+    inner: tuple[Sharding, ...]
+    fusion: Fusion = dataclasses.field(default_factory=Fusion)
+    inner_fusion: Fusion = dataclasses.field(default_factory=Fusion)
+    stored: "Layout | None" = dataclasses.field(default=None, compare=False)
+
+    def __hash__(self) -> int:
+        return hash((self.n, len(self.leaves)))  # JAX asks for it at every call of a step.
+
+    def __repr__(self) -> str:
+        return f"Layout(n={self.n})"
+
+    @functools.cached_property
+    def shardings(self) -> dict[int, Sharding]:
+        """Of the parameters, fused."""
+        return self.fusion.shardings([leaf.sharding for leaf in self.leaves])
+
+    @functools.cached_property
+    def master_shardings(self) -> dict[int, Sharding]:
+        return {i: x for i, x in self.shardings.items() if self.leaves[i].has_master}
+
+    @functools.cached_property
+    def inner_shardings(self) -> dict[int, Sharding]:
+        return self.inner_fusion.shardings(self.inner)
+
+    @functools.cached_property
+    def model(self) -> tuple[Sharding, ...]:
+        """Each parameter's sharding by the model alone."""
+        return tuple(leaf.sharding.model for leaf in self.leaves)
+
+    @functools.cached_property
+    def model_axes(self) -> Axes:
+        return model_axes_of(self.leaves)
+
+    @functools.cached_property
+    def _model_splits(self) -> list[Split]:
+        return sorted({split.at(0) for sharding in self.model for split in sharding.splits})
+
+    def misfit(self, group: Group) -> Split | None:
+        """One of the model's splits that the mesh of `group` cannot hold, if there is one."""
+        for split in self._model_splits:
+            if others(split.axes, group.mesh.axis_names) or group.size(split.axes) != split.n:
+                return split
+        return None
+
+    def resolved(self, group: Group) -> "Layout":
+        """The layout as it applies in `group`: under its names for the axes, and with any hints."""
+        shardings = (*(leaf.sharding for leaf in self.leaves), *self.inner)
+        if group.axes == self.axes and not any(sharding.refined for sharding in shardings):
+            return self
+        leaves = (dataclasses.replace(x, sharding=group.resolve(x.sharding)) for x in self.leaves)
+        inner = tuple(map(group.resolve, self.inner))
+        return dataclasses.replace(
+            self, axes=group.axes, leaves=tuple(leaves), inner=inner, stored=self
+        )
+
+
+def model_axes_of(leaves: Sequence[LeafSpec]) -> Axes:
+    """The axes that the model splits any parameter over, those of experts included."""
+    return tuple(sorted({axis for leaf in leaves for axis in leaf.sharding.model.axes}))
+
+
+class Owner(NamedTuple):
+    """The parameter whose path ends a state leaf's path, and what comes before, such as `.mu`."""
+
+    position: int
+    field: KeyPath
+
+
+def owners_of(params: FlatParams, state: OptState) -> list[Owner | None]:
+    pairs = jax.tree.leaves_with_path(params.tree(range(len(params.leaves))))
+    positions = dict(pairs)
+
+    def owner(path: KeyPath) -> Owner | None:
+        cut = next((cut for cut in range(len(path) + 1) if path[cut:] in positions), None)
+        return None if cut is None else Owner(positions[path[cut:]], path[:cut])
+
+    leaves = jax.tree.leaves_with_path(state)
+    return [None if is_key(x.dtype) else owner(path) for path, x in leaves]
+
+
+def is_hyperparameter(path: KeyPath) -> bool:
+    """Those of `optax.inject_hyperparams` are replicated, since users read and set them."""
+    return any(key_of(entry) == "hyperparams" for entry in path)
+
+
+def state_shardings(
+    group: Group,
+    params: FlatParams,
+    leaves: Sequence[LeafSpec],
+    state: OptState,
+    computed: Mapping[int, Splits] | None = None,
+) -> tuple[Sharding, ...]:
+    """A sharding for each leaf of an abstract optax `state`.
+
+    A leaf with the path and the shape of a parameter is sharded like it. Another starts from the
+    splits with which `update` has `computed` it, and gains those that it lacks where they fit.
+    """
+    shardings = []
+    owners = owners_of(params, state)
+    pairs = zip(jax.tree.leaves_with_path(state), owners, strict=True)
+    for j, ((path, x), owner) in enumerate(pairs):
+        like = leaves[owner.position].sharding if owner else Sharding(())
+        found = Sharding(x.shape, (computed or {}).get(j, ()))
+        default = group.shard(_with_model_splits(group, found.model, like), x.dtype)
+        if is_hyperparameter(path):
+            shardings.append(Sharding(x.shape))
+        elif owner and x.shape == like.shape:
+            shardings.append(Sharding(like.shape, like.splits))
+        elif found.zero and default.zero and found.zero.axes == default.zero.axes:
+            shardings.append(Sharding(x.shape, (*default.model.splits, found.zero)))
+        else:
+            shardings.append(default)
+    return tuple(shardings)
+
+
+def _with_model_splits(group: Group, sharding: Sharding, like: Sharding) -> Sharding:
+    """`sharding` with the tensor-parallel splits of `like` too, on dimensions that they divide."""
+    splits, shape = list(sharding.splits), sharding.shape
+    for split in like.model.splits:
+        if others(split.axes, (*group.context.data_axes, *sharding.axes)) != split.axes:
+            continue
+        free = [dim for dim in range(len(shape)) if all(dim != other.dim for other in splits)]
+        even = [dim for dim in free if shape[dim] and shape[dim] % split.n == 0]
+        aligned = split.dim + len(shape) - len(like.shape)  # As in a history of past updates.
+        if even:
+            splits.append(split.at(aligned if aligned in even else even[0]))
+    return Sharding(shape, tuple(sorted(splits)))

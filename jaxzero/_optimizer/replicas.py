@@ -1,0 +1,77 @@
+"""Checks, while a mapped function runs, that devices hold the same parameters.
+
+Each device keeps one part of its copy, and the parts are later joined. If the copies differ, as
+undeclared experts do, that would splice them. Under `pmap` no type can show it.
+"""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxzero._core.compat import vary, varying_axes
+from jaxzero._core.dtypes import as_bits, is_trainable
+from jaxzero._core.group import Group
+from jaxzero._core.mapping import run_mapped
+from jaxzero._core.sharding import Sharding, axes_of, others
+from jaxzero._core.types import Axes, Leaves
+
+
+def require_same_params(
+    caller: Group, names: Sequence[str], blocks: Leaves, model: Sequence[Sharding]
+) -> None:
+    """Fails at run time if a block differs along an axis that its sharding does not name."""
+    if not caller.mapped:
+        return
+    declared = {*caller.context.data_axes, *axes_of(x for each in model for x in each.splits)}
+    mapped = [axis for axis in caller.manual_axes if axis in declared and caller.size((axis,)) > 1]
+    checked = caller.is_checked()
+    by_axes: dict[Axes, list[int]] = collections.defaultdict(list)
+    for i, x in blocks.items():
+        axes = others(mapped, model[i].axes)
+        axes = tuple(axis for axis in axes if axis in varying_axes(x) or not checked)
+        if axes and x.size and is_trainable(x.dtype):
+            by_axes[axes].append(i)
+    positions = [i for members in by_axes.values() for i in members]
+    if not positions:
+        return
+
+    def on_device(blocks: Leaves) -> None:
+        everywhere, flags = caller.mesh.axis_names, []
+        for axes, members in by_axes.items():
+            digests = jnp.stack([vary(_digest(blocks[i]), everywhere) for i in members])
+            flags.append(vary(lax.pmax(digests, axes) != digests, everywhere))
+        # Every device must fail, or the others would wait for it.
+        differs = lax.pmax(jnp.concatenate(flags).astype(jnp.int32), everywhere)
+        refuse = functools.partial(_refuse, [names[i] for i in positions])
+        lax.cond(differs.any(), lambda: jax.debug.callback(refuse, differs), lambda: None)
+
+    specs = {i: model[i].spec for i in positions}
+    run_mapped(caller, on_device, ({i: blocks[i] for i in positions},), (specs,), None)
+
+
+def _digest(x: jax.Array) -> jax.Array:
+    """A hash of the bits of `x` and their positions."""
+    if jnp.iscomplexobj(x):
+        x = jnp.stack([x.real, x.imag])
+    words = as_bits(x) if x.dtype.itemsize < 4 else lax.bitcast_convert_type(x, jnp.uint32)
+    words = words.astype(jnp.uint32).reshape(-1)
+    words += lax.iota(jnp.uint32, words.size) * np.uint32(0x9E3779B9)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):  # MurmurHash3's.
+        words = (words ^ (words >> 16)) * np.uint32(multiplier)
+    return (words ^ (words >> 16)).sum(dtype=jnp.uint32)
+
+
+def _refuse(names: list[str], differs: Any) -> None:
+    if not np.any(differs):  # Under `vmap` both branches of a `cond` run.
+        return
+    raise ValueError(
+        f"{names[int(np.argmax(differs))]} differs between devices, and sharding it would splice "
+        "their copies together. If each device holds its own slice, as of experts, declare that "
+        "in param_specs. Otherwise give every device the same parameters."
+    )

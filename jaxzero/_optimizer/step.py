@@ -1,0 +1,155 @@
+"""One optimizer step on each device. `zero_step` is the heart of the library."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+from jaxzero import _comm as comm
+from jaxzero._adapters.flax import is_fp8_statistic
+from jaxzero._core.dtypes import is_narrow
+from jaxzero._core.group import Group
+from jaxzero._core.mapping import run_mapped
+from jaxzero._core.shard import data_of
+from jaxzero._core.trees import FlatParams
+from jaxzero._core.types import Leaves
+from jaxzero._optimizer import loss_scale
+from jaxzero._optimizer.gradients import Gradients, global_norm, reduce_grads
+from jaxzero._optimizer.masters import HeldParams, current_weights
+from jaxzero._optimizer.programs import UpdateProgram
+from jaxzero._optimizer.state import StateArrays, ZeroState, array_specs
+
+
+class Step(NamedTuple):
+    """What is fixed about a step.
+
+    Attributes:
+        update: The optimizer.
+        is_shard: For each parameter, whether it comes and goes as a shard.
+        as_updates: A parameter that is its own master yields its update, and not its new value.
+        with_norm: Whether the norm of the gradient is wanted.
+    """
+
+    update: UpdateProgram
+    is_shard: Sequence[bool]
+    as_updates: bool
+    with_norm: bool
+
+
+class Outcome(NamedTuple):
+    """`params` has the leaves that the optimizer updates, each in its own dtype."""
+
+    params: Leaves
+    state: Any
+    applied: Any
+    grad_norm: Any
+
+
+def zero_step(
+    step: Step, gradients: Gradients, state: StateArrays, params: Leaves, extra: Sequence[Any]
+) -> Outcome:
+    """ZeRO, as one device sees it. Between the two collectives, every array is a shard."""
+    group, layout = step.update.group, step.update.layout
+
+    grads = reduce_grads(group, layout, gradients)  # Pack, and one psum_scatter a bucket.
+    grads = _unscaled(step, grads, state.scaler)
+
+    weights = current_weights(group, layout, params, step.is_shard, state.masters)
+    updates, inner = step.update(grads, state.inner, weights, extra)  # optax, on shards.
+    applied, updates, inner, scaler = _skip_nonfinite(step, grads, updates, inner, state)
+    weights = {i: (weights[i] + update).astype(weights[i].dtype) for i, update in updates.items()}
+
+    params = _cast(step, weights, updates)
+    blocks = {i: x for i, x in params.items() if not step.is_shard[i]}
+    params |= comm.gather(group, blocks, layout.shardings)  # Pack, and one all_gather a bucket.
+
+    masters = {i: weights.get(i, master) for i, master in state.masters.items()}
+    norm = global_norm(grads, layout.shardings) if step.with_norm else None
+    params = layout.fusion.unfuse_on_device(group, params)
+    return Outcome(params, StateArrays(masters, inner, scaler), applied, norm)
+
+
+def run_step(
+    caller: Group,
+    update: UpdateProgram,
+    gradients: Gradients,
+    state: ZeroState,
+    params: FlatParams,
+    extra: Sequence[Any],
+    *,
+    as_updates: bool = False,
+    with_norm: bool = False,
+) -> Outcome:
+    """`zero_step` on every device, from wherever the call is made. Its state is a `ZeroState`."""
+    layout, held = update.layout, HeldParams.of(params, update.layout)
+    for name, leaf, is_updated in zip(params.names, layout.leaves, update.is_updated, strict=True):
+        if is_updated and is_narrow(leaf.dtype) and not leaf.has_master:
+            raise ValueError(
+                f"{name} was frozen when this state was made, so it has no master, but now it is "
+                "updated. Rebuild the state for this optimizer with tx.shard."
+            )
+    outcome = run_mapped(
+        caller,
+        functools.partial(zero_step, Step(update, held.is_shard, as_updates, with_norm)),
+        (gradients, state.arrays(), held.arrays, list(map(data_of, extra))),
+        (
+            gradients.specs(caller, layout),
+            array_specs(layout),
+            held.specs,
+            [sharding.spec for sharding in update.extra_shardings],
+        ),
+        outcome_specs(update, held),
+    )
+    return outcome._replace(state=new_state(update, state, outcome.state))
+
+
+def outcome_specs(update: UpdateProgram, held: HeldParams) -> Outcome:
+    fusion, positions = update.layout.fusion, update.fused_positions(update.is_updated)
+    members = fusion.fuse({i: i for i in held.specs}, tuple)
+    updated = fusion.unfuse({i: members[i] for i in positions}, lambda members: members)
+    return Outcome({i: held.specs[i] for i in updated}, array_specs(update.new_layout), P(), P())
+
+
+def new_state(update: UpdateProgram, old: ZeroState, arrays: StateArrays) -> ZeroState:
+    token = None if old.zero_token is None else jnp.logical_and(old.zero_token, True)
+    return ZeroState.of(update.new_layout, update.state_treedef, arrays, token)
+
+
+def _unscaled(step: Step, grads: Leaves, scaler: loss_scale.Scaler) -> Leaves:
+    """The gradients without the loss scale, in the dtypes in which the optimizer sees them."""
+    update = step.update
+    if update.group.context.loss_scale is not None:
+        scale, names = loss_scale.scale_of(scaler), update.params.names
+        scaled = (i for i in grads if not is_fp8_statistic(names[i]))
+        grads = grads | {i: grads[i] / scale.astype(grads[i].dtype) for i in scaled}
+    return {i: x.astype(update.layout.leaves[i].optimizer_dtype) for i, x in grads.items()}
+
+
+def _skip_nonfinite(
+    step: Step, grads: Leaves, updates: Leaves, inner: Leaves, old: StateArrays
+) -> tuple[jax.Array, Leaves, Leaves, loss_scale.Scaler]:
+    """Whether the step counts, and the updates, the inner state and the loss scale that follow."""
+    group = step.update.group
+    if not group.context.skip_nonfinite:
+        return jnp.array(True), updates, inner, old.scaler
+    applied = loss_scale.all_finite(grads.values(), loss_scale_axes(step.update))
+    # Adding a negative zero changes no bit, not even of a zero.
+    updates = {i: jnp.where(applied, x, -jnp.zeros_like(x)) for i, x in updates.items()}
+    inner = jax.tree.map(functools.partial(jnp.where, applied), inner, old.inner)
+    return applied, updates, inner, loss_scale.advance(group.context, old.scaler, applied)
+
+
+def loss_scale_axes(update: UpdateProgram) -> tuple[str, ...]:
+    """The axes along which devices hold different shards, and so must agree to skip a step."""
+    return tuple(dict.fromkeys((*update.group.axes, *update.layout.model_axes)))
+
+
+def _cast(step: Step, weights: Leaves, updates: Leaves) -> Leaves:
+    leaves = step.update.layout.leaves
+    return {
+        i: updates[i] if step.as_updates and not leaves[i].has_master else x.astype(leaves[i].dtype)
+        for i, x in weights.items()
+    }
