@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from benchmarks import memory, peers
+from benchmarks import llama, memory, peers
 from benchmarks.tables import markdown
 from benchmarks.trees import gpt_shapes
 
@@ -126,8 +126,9 @@ def optimizer_step(mesh: Mesh, only: list[str]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    reports = {"step": optimizer_step, "memory": memory.peaks, "llama": llama.memory}
     parser.add_argument(
-        "what", choices=["step", "memory"], help="the optimizer's step, or a whole one's peak"
+        "what", choices=reports, help="the optimizer's step, or a whole one of a GPT or of Llama 8B"
     )
     parser.add_argument("target", choices=["cpu-8", "h100-8", *TPUS])
     parser.add_argument("--only", nargs="+", default=[], metavar="PEER")
@@ -138,8 +139,7 @@ def main() -> None:
             TPU_WORKER_HOSTNAMES="localhost",
             TPU_ACCELERATOR_TYPE=TPUS[args.target][1],
         )
-    report = optimizer_step if args.what == "step" else memory.peaks
-    table = report(mesh_for(args.target), args.only)
+    table = reports[args.what](mesh_for(args.target), args.only)
     print(f"### {args.what}, {args.target}, JAX {jax.__version__}\n\n{table}\n")
 
 

@@ -1,0 +1,164 @@
+"""A whole training step of Llama 3 8B, under jaxzero and under `jit` with sharding annotations.
+
+The weights are bf16, the layers are scanned with a remat each, and the optimizer is clipped AdamW.
+Each device along the data axis gets one sequence of 2,048 tokens.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import jaxzero
+from benchmarks import peers
+from benchmarks.tables import markdown
+
+OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+TOKENS, HEAD_WIDTH = 2048, 128
+
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Llama:
+    layers: int = 32
+    width: int = 4096
+    hidden: int = 14336
+    kv_width: int = 1024
+    vocabulary: int = 128256
+
+    def shapes(self) -> dict[str, Any]:
+        width, hidden = self.width, self.hidden
+        layer = {
+            **dict.fromkeys(["norm1", "norm2"], (width,)),
+            **dict.fromkeys(["q", "o"], (width, width)),
+            **dict.fromkeys(["k", "v"], (width, self.kv_width)),
+            **dict.fromkeys(["gate", "up"], (width, hidden)),
+            "down": (hidden, width),
+        }
+        outer = {
+            "embed": (self.vocabulary, width),
+            "head": (width, self.vocabulary),
+            "norm": (width,),
+        }
+        stacked = {name: (self.layers, *shape) for name, shape in layer.items()}
+        return {**_bf16(outer), "layers": _bf16(stacked)}
+
+
+def _bf16(shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
+    return {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in shapes.items()}
+
+
+def specs(data: str | None, model: str | None) -> dict[str, Any]:
+    """Megatron's tensor parallelism over `model`, and each matrix's other dimension over `data`."""
+    layers = {
+        **dict.fromkeys(["norm1", "norm2"], P()),
+        **dict.fromkeys(["q", "k", "v", "gate", "up"], P(None, data, model)),
+        **dict.fromkeys(["o", "down"], P(None, model, data)),
+    }
+    return {"embed": P(model, data), "head": P(data, model), "norm": P(), "layers": layers}
+
+
+def _normalized(x: jax.Array, scale: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    inverse_rms = lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-5)
+    return (wide * inverse_rms).astype(x.dtype) * scale
+
+
+def _layer(p: Any, x: jax.Array) -> jax.Array:
+    y = _normalized(x, p["norm1"])
+    heads = [(y @ p[name]).reshape(*x.shape[:2], -1, HEAD_WIDTH) for name in ("q", "k", "v")]
+    x = x + jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape) @ p["o"]
+    y = _normalized(x, p["norm2"])
+    return x + (jax.nn.silu(y @ p["gate"]) * (y @ p["up"])) @ p["down"]
+
+
+def loss(params: Any, rows: jax.Array, wrap: Wrap = jax.checkpoint) -> jax.Array:
+    """The next token's cross entropy. `wrap` goes around the embedding, each layer and the head."""
+
+    def head(p: Any, x: jax.Array) -> jax.Array:
+        logits = (_normalized(x, p["norm"]) @ p["head"]).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
+
+    x = wrap(lambda table, tokens: table[tokens])(params["embed"], rows[:, :-1])
+    x, _ = lax.scan(lambda x, p: (wrap(_layer)(p, x), None), x, params["layers"])
+    return wrap(head)({name: params[name] for name in ("norm", "head")}, x)
+
+
+def annotated(mesh: Mesh, shapes: Any, stage: int) -> tuple[Any, Any]:
+    """The step and its abstract arguments. The compiler chooses to sum gradients in bf16."""
+    model = "model" if "model" in mesh.shape else None
+    sharded, replicated = peers.on(mesh, specs("data", model)), peers.on(mesh, P())
+    masters = jax.eval_shape(lambda p: optax.tree.cast(p, jnp.float32), shapes)
+    inner = jax.eval_shape(OPTIMIZER.init, masters)
+    of_inner = optax.tree.map_params(
+        OPTIMIZER, lambda _, s: s, inner, sharded, transform_non_params=lambda _: replicated
+    )
+    shardings = (sharded if stage == 3 else peers.on(mesh, specs(None, model)), (sharded, of_inner))
+
+    def pin(x: jax.Array) -> jax.Array:
+        return lax.with_sharding_constraint(x, peers.on(mesh, P("data"))) if x.ndim else x
+
+    def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.checkpoint(lambda p, x: pin(fn(p, pin(x))))
+
+    def step(params: Any, state: Any, rows: jax.Array) -> Any:
+        grads = lax.with_sharding_constraint(jax.grad(loss)(params, rows, wrap), sharded)
+        updates, inner = OPTIMIZER.update(optax.tree.cast(grads, jnp.float32), state[1], state[0])
+        masters = optax.apply_updates(state[0], updates)
+        params = lax.with_sharding_constraint(optax.tree.cast(masters, jnp.bfloat16), sharded)
+        return params, (masters, inner)
+
+    arguments = peers.abstract((shapes, (masters, inner)), shardings)
+    return peers.donating(step, out_shardings=shardings), arguments
+
+
+def with_jaxzero(mesh: Mesh, shapes: Any, stage: int, **settings: Any) -> tuple[Any, Any]:
+    model = specs(None, "model") if "model" in mesh.shape else None
+    tx = jaxzero.zero(
+        OPTIMIZER,
+        "data",
+        mesh=mesh,
+        stage=stage,
+        group_bucket_size="auto",
+        param_specs=model,
+        **settings,
+    )
+    params = tx.shard_params(shapes, stacked={name: name == "layers" for name in shapes})
+    arguments = params, jax.eval_shape(tx.init, params)
+    step = jaxzero.train_step(lambda params, rows: loss(params, rows, tx.layer), tx)
+    return step, peers.abstract(arguments, tx.shardings(arguments))
+
+
+STEPS = {"jit": annotated, "jaxzero": with_jaxzero}
+
+
+def compiled(mesh: Mesh, step: Any, arguments: Any) -> Any:
+    shape = (mesh.shape["data"], TOKENS + 1)
+    rows = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=peers.on(mesh, P("data")))
+    return step.lower(*arguments, rows).compile()
+
+
+def memory(devices: Mesh, only: list[str]) -> str:
+    """GB on a device. `only` keeps the rows whose labels hold all of its words."""
+    meshes = {"8": devices, "2x4": Mesh(np.reshape(devices.devices, (2, 4)), ("data", "model"))}
+    rows = [["GB on a device", "parameters and state", "peak"]]
+    for layout, mesh in meshes.items():
+        for stage in (2, 3):
+            for name, make in STEPS.items():
+                label = f"mesh={layout} stage={stage} {name}"
+                if set(only) <= set(label.split()):
+                    program = compiled(mesh, *make(mesh, Llama().shapes(), stage))
+                    held = program.memory_analysis().argument_size_in_bytes
+                    peak = peers.memory_of(program)["peak_bytes"]
+                    rows.append([label, f"{held / 1e9:.2f}", f"{peak / 1e9:.2f}"])
+                    print(rows[-1], file=sys.stderr)
+    return markdown(rows)
