@@ -10,8 +10,12 @@ import toy
 import jaxzero
 
 
+def make_model() -> eqx.nn.MLP:
+    return eqx.nn.MLP(5, 5, 33, depth=1, dtype=jnp.bfloat16, key=jax.random.key(0))
+
+
 def train(tx: jaxzero.ZeroTransformation) -> list[float]:
-    model = eqx.nn.MLP(5, 5, 33, depth=1, dtype=jnp.bfloat16, key=jax.random.key(0))
+    model = make_model()
     state, (x, y) = tx.init(eqx.filter(model, eqx.is_inexact_array)), toy.data()
 
     @eqx.filter_jit
@@ -26,5 +30,14 @@ def train(tx: jaxzero.ZeroTransformation) -> list[float]:
     return losses
 
 
+def at_stage_3(tx: jaxzero.ZeroTransformation) -> list[float]:
+    params, static = eqx.partition(make_model(), eqx.is_inexact_array)
+
+    def loss_fn(params: Any, batch: Any) -> jax.Array:
+        return ((jax.vmap(eqx.combine(params, static))(batch[0]) - batch[1]) ** 2).mean()
+
+    return toy.fit(loss_fn, tx, params)
+
+
 if __name__ == "__main__":
-    toy.run(train)
+    toy.run(train, at_stage_3)

@@ -1,4 +1,7 @@
-"""Flax's `TrainState` under plain `jit`. `train` runs unchanged with plain or sharded optax."""
+"""Flax's `TrainState` under plain `jit`. `train` runs unchanged with plain or sharded optax.
+
+Stage 3 needs jaxzero to take the gradient, and the same model.
+"""
 
 import flax.linen as nn
 import jax
@@ -6,9 +9,13 @@ import optax
 import toy
 from flax.training.train_state import TrainState
 
+import jaxzero
+
+model = nn.Sequential([nn.Dense(33), nn.gelu, nn.Dense(5)])
+
 
 def train(tx: optax.GradientTransformation) -> list[float]:
-    model, (x, y) = nn.Sequential([nn.Dense(33), nn.gelu, nn.Dense(5)]), toy.data()
+    x, y = toy.data()
     state = TrainState.create(apply_fn=model.apply, params=model.init(jax.random.key(0), x), tx=tx)
 
     @jax.jit
@@ -25,5 +32,10 @@ def train(tx: optax.GradientTransformation) -> list[float]:
     return losses
 
 
+def at_stage_3(tx: jaxzero.ZeroTransformation) -> list[float]:
+    params = model.init(jax.random.key(0), toy.data()[0])
+    return toy.fit(lambda p, batch: ((model.apply(p, batch[0]) - batch[1]) ** 2).mean(), tx, params)
+
+
 if __name__ == "__main__":
-    toy.run(train)
+    toy.run(train, at_stage_3)

@@ -1,9 +1,16 @@
-"""`nnx.Optimizer` with batch statistics, dropout and a tied weight. Only `tx` knows of jaxzero."""
+"""`nnx.Optimizer` with batch statistics, dropout and a tied weight. Only `tx` knows of jaxzero.
+
+Stage 3 needs jaxzero to take the gradient, and the same model.
+"""
+
+from typing import Any
 
 import jax
 import optax
 import toy
 from flax import nnx
+
+import jaxzero
 
 
 class Model(nnx.Module):
@@ -31,5 +38,22 @@ def train(tx: optax.GradientTransformation) -> list[float]:
     return [float(step(model, optimizer, x, y)) for _ in range(toy.STEPS)]
 
 
+def at_stage_3(tx: jaxzero.ZeroTransformation) -> list[float]:
+    graph, params, rest = nnx.split(Model(nnx.Rngs(0)), nnx.Param, ...)
+
+    def loss_fn(params: Any, batch: Any, model_state: Any) -> tuple[jax.Array, Any]:
+        model = nnx.merge(graph, params, model_state, copy=True)
+        loss = ((model(batch[0]) - batch[1]) ** 2).mean()
+        return loss, nnx.state(model, nnx.Not(nnx.Param))
+
+    step, params = jaxzero.train_step(loss_fn, tx, has_state=True), tx.shard_params(params)
+    state, batch, losses = tx.init(params), toy.data(), []
+    for _ in range(toy.STEPS):
+        params, state, metrics = step(params, state, batch, model_state=rest)
+        rest = metrics.model_state
+        losses.append(float(metrics.loss))
+    return losses
+
+
 if __name__ == "__main__":
-    toy.run(train)
+    toy.run(train, at_stage_3)

@@ -1,7 +1,6 @@
-"""A small GPT over bytes, in Flax. Its layers are applied one by one, so each can be wrapped."""
+"""A small GPT over bytes, in Flax."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -44,12 +43,9 @@ class Head(nn.Module):
 
 @dataclasses.dataclass(frozen=True)
 class GPT:
-    """At stage 3, pass `layer=tx.layer`. It gathers each layer's parameters just in time."""
-
     layers: int = 2
     width: int = 128
     context: int = 64
-    layer: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fn: fn
 
     def modules(self) -> list[nn.Module]:
         return [Embed(self.width, self.context), *[Block()] * self.layers, Head()]
@@ -64,7 +60,7 @@ class GPT:
     def logits(self, params: list[Any], tokens: jax.Array) -> jax.Array:
         x = tokens
         for module, variables in zip(self.modules(), params, strict=True):
-            x = self.layer(module.apply)(variables, x)
+            x = module.apply(variables, x)
         return x
 
     def loss(self, params: list[Any], rows: jax.Array) -> jax.Array:

@@ -25,7 +25,18 @@ def data() -> tuple[jax.Array, jax.Array]:
     return jax.device_put((x, np.tanh(x[:, ::-1])), NamedSharding(mesh(), P("data")))
 
 
-def run(train: Callable[[Any], list[float]]) -> None:
+def run(train: Callable[[Any], list[float]], at_stage_3: Callable[[Any], list[float]]) -> None:
     jax.config.update("jax_num_cpu_devices", 4)
-    losses = train(jaxzero.zero(OPTIMIZER, "data", mesh=mesh()))
-    print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
+    for stage, fn in [(2, train), (3, at_stage_3)]:
+        losses = fn(jaxzero.zero(OPTIMIZER, "data", mesh=mesh(), stage=stage))
+        print(f"stage {stage}: loss {losses[0]:.3f} -> {losses[-1]:.3f}")
+
+
+def fit(loss_fn: Callable[..., jax.Array], tx: Any, params: Any) -> list[float]:
+    """The losses of `jaxzero.train_step`, which is the same at every stage."""
+    step, params = jaxzero.train_step(loss_fn, tx), tx.shard_params(params)
+    state, batch, losses = tx.init(params), data(), []
+    for _ in range(STEPS):
+        params, state, metrics = step(params, state, batch)
+        losses.append(float(metrics.loss))
+    return losses

@@ -1,6 +1,5 @@
 """Trains a small GPT on text, with its optimizer sharded over every device."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -23,17 +22,13 @@ ROWS = 32
 def sharded_step(
     loss_fn: Callable[..., jax.Array], tx: jaxzero.ZeroTransformation, params: Any
 ) -> loop.Step:
-    """A whole data-parallel step at stage 1 or 2. This is the part to lift into your own code."""
-    specs = tx.partition_specs(jax.eval_shape(tx.init, params))
+    """A whole data-parallel step at any stage. This is the part to lift into your own code."""
+    specs = tx.partition_specs((params, jax.eval_shape(tx.init, params)))
 
     @jax.jit(donate_argnums=(0, 1))
-    @jax.shard_map(
-        mesh=tx.context.mesh, in_specs=(P(), specs, P("data")), out_specs=(P(), specs, P())
-    )
+    @jax.shard_map(mesh=tx.context.mesh, in_specs=(*specs, P("data")), out_specs=(*specs, P()))
     def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array]:
-        # Marked as varying, the parameters get this device's own gradient. `tx.step` reduces it.
-        local = jax.lax.pcast(params, "data", to="varying")
-        loss, grads = jax.value_and_grad(loss_fn)(local, batch)
+        loss, grads = tx.value_and_grad(loss_fn)(params, batch)
         params, state = tx.step(grads, state, params)
         return params, state, jax.lax.pmean(loss, "data")
 
@@ -43,7 +38,7 @@ def sharded_step(
 def ready_made_step(
     loss_fn: Callable[..., jax.Array], tx: jaxzero.ZeroTransformation, microbatches: int
 ) -> loop.Step:
-    """The same in one call, which also does accumulation, loss scaling and stage 3."""
+    """The same in one call, which also does accumulation and loss scaling."""
     train_step = jaxzero.train_step(loss_fn, tx, microbatches=microbatches)
 
     def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array]:
@@ -66,8 +61,8 @@ def main() -> None:
         ),
     )
     args = parser.parse_args()
-    plain_model = GPT()
-    corpus = Corpus(np.frombuffer(read_text(args.text).encode(), np.uint8), plain_model.context)
+    model = GPT()
+    corpus = Corpus(np.frombuffer(read_text(args.text).encode(), np.uint8), model.context)
 
     launch.join()
     mesh = Mesh(np.array(jax.devices()), ("data",))
@@ -80,7 +75,6 @@ def main() -> None:
         group_bucket_size="auto",
         loss_scale="dynamic" if args.dtype == "float16" else None,
     )
-    model = dataclasses.replace(plain_model, layer=tx.layer) if args.stage == 3 else plain_model
     initial = jax.device_get(
         jax.jit(functools.partial(model.init, dtype=args.dtype))(jax.random.key(0))
     )
@@ -91,7 +85,7 @@ def main() -> None:
         f"{mesh.size} {jax.default_backend()} devices"
     )
 
-    if args.stage < 3 and args.microbatches == 1 and args.dtype != "float16":
+    if args.microbatches == 1 and args.dtype != "float16":
         step = sharded_step(model.loss, tx, params)
     else:
         step = ready_made_step(model.loss, tx, args.microbatches)
@@ -99,13 +93,12 @@ def main() -> None:
     params, state, losses = run.train(tx, step, params)
 
     held_out = run.on_mesh(corpus.held_out(4 * run.rows))
-    loop.say(f"Held-out loss: {float(jax.jit(model.loss)(params, held_out)):.4f} nats a byte")
-    sample = jax.jit(
-        lambda p: model.sample(
-            p, jnp.asarray(corpus.train[: model.context]), jax.random.key(1), 200
-        )
-    )
-    text = bytes(sample(params).tolist()).decode(errors="replace")
+    loss = float(jaxzero.eval_step(model.loss, tx)(params, held_out).loss)
+    loop.say(f"Held-out loss: {loss:.4f} nats a byte")
+    sample = jax.jit(tx.gather_on_use(model.sample), static_argnames="length")
+    prompt = jnp.asarray(corpus.train[: model.context])
+    text = bytes(sample(params, prompt, jax.random.key(1), length=200).tolist())
+    text = text.decode(errors="replace")
     loop.say(
         "\nSample:\n" + "".join(c if c.isprintable() or c == "\n" else " " for c in text) + "\n"
     )
@@ -117,8 +110,8 @@ def main() -> None:
     kept = plain[1] if args.dtype == "float32" else plain  # Float32 needs no masters.
     loop.say(f"{'plain optax':22}{whole:12,}{loop.device_bytes(kept):12,}")
     if args.compare:
-        theirs = run.compare(optimizer, plain_model.loss, initial, losses)
-        loss = float(jax.jit(plain_model.loss)(theirs, held_out))
+        theirs = run.compare(optimizer, model.loss, initial, losses)
+        loss = float(jax.jit(model.loss)(theirs, held_out))
         loop.say(f"Held-out loss of replicated optax: {loss:.4f}")
 
 

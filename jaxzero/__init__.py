@@ -7,6 +7,7 @@ from jaxzero._core.context import DistContext, DynamicLossScale
 from jaxzero._optimizer.loss_scale import LossScaleState
 from jaxzero._optimizer.unshard import Unsharded
 from jaxzero._plan.plan import Plan, plan
+from jaxzero._train.evaluate import eval_step
 from jaxzero._train.step import Metrics, train_step
 from jaxzero._zero import ZeroTransformation, zero
 
@@ -21,6 +22,7 @@ __all__ = [
     "Unsharded",
     "ZeroTransformation",
     "checkpoint",
+    "eval_step",
     "plan",
     "train_step",
     "zero",

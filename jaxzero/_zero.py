@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxzero._core.context import DEFAULT_BUCKET_SIZE, DistContext, DynamicLossScale
 from jaxzero._core.dtypes import at_least_float32
 from jaxzero._core.types import Grads, Masters, OptState, Params, PyTree, Specs
-from jaxzero._model import gather
+from jaxzero._model import gather, transforms
 from jaxzero._optimizer import init, specs, update
 from jaxzero._optimizer.loss_scale import LossScaleState, check_scaler, scale_of
 from jaxzero._optimizer.params import shard_params
@@ -106,6 +106,33 @@ class ZeroTransformation(optax.GradientTransformationExtraArgs):
                 over and so must not be split.
         """
         return shard_params(self.context, params, stacked)
+
+    def value_and_grad(
+        self, loss_fn: Callable[..., Any], has_aux: bool = False
+    ) -> Callable[..., tuple[Any, Grads]]:
+        """`jax.value_and_grad` for an unedited `loss_fn`, at any stage, as `train_step` runs it.
+
+        Shards among the arguments are gathered where they are used, and each gradient is reduced
+        where it is produced. The gradients are shards, for `update` and `step`. Inside `pmap` or
+        `shard_map`, `loss_fn` is the device's own loss, and the parameters need no `pcast`.
+
+        Example:
+            >>> import jax, jax.numpy as jnp, jaxzero, optax
+            >>> mesh = jax.make_mesh((jax.device_count(),), ("data",))
+            >>> tx = jaxzero.zero(optax.sgd(0.25), "data", mesh=mesh, stage=3)
+            >>> params = tx.shard_params(jnp.ones(3))
+            >>> loss, grads = jax.jit(tx.value_and_grad(lambda w: w @ w))(params)
+            >>> tx.gather(tx.step(grads, tx.init(params), params)[0]).tolist()
+            [0.5, 0.5, 0.5]
+        """
+        return transforms.value_and_grad(self.context, loss_fn, has_aux)
+
+    def gather_on_use(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """An unedited `fn` that takes stage-3 shards, for evaluation, sampling or a teacher.
+
+        Each is gathered just before it is used. Call the result under `jit`.
+        """
+        return transforms.gather_on_use(self.context, fn)
 
     def gather(self, subtree: Params) -> Params:
         """`subtree` with every shard gathered, by one `all_gather` for each bucket.

@@ -79,6 +79,13 @@ def reference(optimizer, params, steps, extras=None):
     return params, state
 
 
+def over_microbatches(loss, params, batch, count):
+    """The mean of `loss` over `count` equal parts of `batch` and its gradient, on one device."""
+    parts = tmap(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
+    mean = jax.value_and_grad(lambda p: jax.lax.map(lambda part: loss(p, part), parts).mean())
+    return jax.jit(mean)(params)
+
+
 class Run:
     """A sharded optimizer in one calling place, with its parameters and state."""
 

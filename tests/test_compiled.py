@@ -169,3 +169,11 @@ def test_five_donating_steps_compile_once_and_reuse_their_buffers(place, explici
     assert run.params["a"].sharding.is_equivalent_to(NamedSharding(run.mesh, P()), 2)
     compiled = run.jitted.lower(*run.arguments(steps[0], {})).compile()
     assert compiled.memory_analysis().alias_size_in_bytes == held
+
+
+def test_auto_gathers_a_large_stack_a_layer_at_a_time():
+    params, optimizer = random_tree({"w": (3, 1024, 342)}, bf16), optax.sgd(1)
+    run, steps = Run(optimizer, params, group_bucket_size="auto"), random_grads(params, 4, steps=1)
+    assert collectives(run.hlo(steps[0]), "all-gather") == [[("u16", 1024 * 342)]]
+    assert jaxzero.plan(run.tx, params).collectives[-1].wire_bytes == 2 * params["w"].size * 3 / 4
+    assert_like_optax(run, optimizer, params, steps)

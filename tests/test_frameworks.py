@@ -38,6 +38,14 @@ def test_an_example_learns(example):
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.parametrize(
+    "example", [flax_linen, flax_nnx, equinox_bf16], ids=lambda module: module.__name__
+)
+def test_an_example_learns_at_stage_3(example):
+    losses = example.at_stage_3(jaxzero.zero(toy.OPTIMIZER, "data", mesh=toy.mesh(), stage=3))
+    assert losses[-1] < losses[0] / 2
+
+
 def test_the_pmap_example_learns():
     assert pmap.main() < 1e-3
 

@@ -23,23 +23,6 @@ def sharded(optimizer=None, **settings):
     return jaxzero.zero(optimizer or optax.adam(0.1), "data", mesh=mesh_of(), **settings)
 
 
-@pytest.mark.parametrize("where", ["before the gather", "in a scan", "in aux"])
-def test_computing_with_a_shard_is_refused(where):
-    tx = sharded(stage=3)
-    params = tx.shard_params({"w": np.ones((2, 8), np.float32)}, stacked=True)
-
-    def normalised(p):
-        return tx.gather(tmap(lambda w: w / jnp.linalg.norm(w), p))["w"].sum()
-
-    def loss(p, x):
-        if where == "in aux":
-            return tx.gather(p)["w"].sum(), optax.tree.norm(p)
-        return normalised(p) if where == "before the gather" else jax.lax.map(normalised, p)[0], 0.0
-
-    with pytest.raises(TypeError, match=r"params\['w'\] without gathering"):
-        jaxzero.train_step(loss, tx, has_aux=True).trace(params, tx.init(params), BATCH)
-
-
 def test_a_cast_of_shards_stands_or_is_refused():
     tx = sharded(stage=3)
     params = tx.shard_params(np.ones(8, np.float32))

@@ -1,4 +1,4 @@
-"""However a model routes its stage-3 shards, the step is right or is refused."""
+"""However a model routes its stage-3 shards, the step is right."""
 
 import functools
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from harness import assert_close, mesh_of, random_tree, tmap
+from harness import assert_close, mesh_of, over_microbatches, random_tree, tmap
 from jax import lax
 
 import jaxzero
@@ -176,38 +176,23 @@ def picked_in_a_later_turn(layer, x, w):
 @pytest.mark.parametrize(
     "model",
     [
-        lambda layer, x, w, key: picked(layer, x, w, x.argmax() % 3),
-        lambda layer, x, w, key: picked(layer, x, w, jax.random.randint(key, (), 0, 3)),
-        lambda layer, x, w, key: picked(layer, x, w, lax.axis_index("data") % 3),
-        lambda layer, x, w, key: picked_in_a_later_turn(layer, x, w),
-        lambda layer, x, w, key: lax.cond(x.sum() > 0, lambda: once(layer, x, w), lambda: x),
+        lambda layer, x, w: picked(layer, x, w, x.argmax() % 3),
+        picked_in_a_later_turn,
+        lambda layer, x, w: lax.cond(x.sum() > 0, lambda: once(layer, x, w), lambda: x),
+        lambda layer, x, w: (
+            x
+            * lax.while_loop(
+                lambda y: y < x.sum(), lambda y: y + lax.stop_gradient(w[1] ** 2).sum(), 0.0
+            )
+            + w[0, 0]
+        ),
+        lambda layer, x, w: once(layer, x, jax.grad(lambda w: once(layer, x, w).sum())(w)),
+        lambda layer, x, w: once(layer, x, w / jnp.linalg.norm(w)) + optax.tree.norm(w),
     ],
+    ids=["index", "later index", "branch", "loop", "inner gradient", "norm"],
 )
-def test_devices_may_not_choose_shards_apart(model):
-    with pytest.raises(ValueError, match=r"shard params\['w'\] by a value that comes from"):
-        trace_step(model)
-
-
-def test_devices_may_choose_a_shard_together():
-    traced = trace_step(
-        lambda layer, x, w, key: picked(layer, x, w, lax.pmax(x.argmax() % 3, "data"))
-    )
-    assert traced.out_info[2].loss.shape == ()
-
-
-def test_a_loss_may_not_differentiate_at_shards():
-    def model(layer, x, w, key):
-        return once(layer, x, jax.grad(lambda w: once(layer, x, w).sum())(w))
-
-    with pytest.raises(TypeError, match="itself differentiates"):
-        trace_step(model)
-
-
-def trace_step(model):
-    tx = jaxzero.zero(optax.sgd(1.0), "data", mesh=mesh_of(), stage=3)
-    shards = tx.shard_params(PARAMS, stacked=True)
-    step = jaxzero.train_step(lambda p, x, key: model(tx.layer, x, p["w"], key).mean(), tx)
-    return step.trace(shards, tx.init(shards), X, jax.random.key(0))
+def test_devices_may_choose_apart_and_compute_with_weights(model):
+    assert_one_step_follows(lambda layer, params, x: jnp.mean(model(layer, x, params["w"]) ** 2))
 
 
 def assert_one_step_follows(loss):
@@ -215,5 +200,5 @@ def assert_one_step_follows(loss):
     shards = tx.shard_params(PARAMS, stacked=True)
     step = jaxzero.train_step(functools.partial(loss, tx.layer), tx, microbatches=2)
     shards, _, _ = step(shards, tx.init(shards), X)
-    grads = jax.jit(jax.grad(functools.partial(loss, lambda fn: fn)))(PARAMS, X)
+    _, grads = over_microbatches(functools.partial(loss, lambda fn: fn), PARAMS, X, 8)
     assert_close(tx.gather(shards), tmap(jnp.subtract, PARAMS, grads))

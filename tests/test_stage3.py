@@ -193,17 +193,6 @@ def test_a_shard_cannot_be_used_ungathered(use):
         use(stage3().shard_params(STACK["w"][0]))
 
 
-def test_a_loss_cannot_reach_into_a_shard():
-    tx = stage3()
-    shards = tx.shard_params(STACK, stacked=True)
-
-    def loss(params, x):
-        return loss_of(tx.layer(block), params, x) + optax.tree.norm(params["b"])
-
-    with pytest.raises(TypeError, match=r"uses params\['b'\] without gathering"):
-        jaxzero.train_step(loss, tx)(shards, tx.init(shards), X)
-
-
 def test_other_mistakes():
     tx = stage3()
     shards = tx.shard_params(STACK)

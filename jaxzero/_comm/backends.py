@@ -35,7 +35,9 @@ class Backend:
 
     def sends_in_place(self, split: Split) -> bool:
         """Whether a leaf that is alone in its bucket is sent as it is, with no packing."""
-        return True
+        # For a collective along a later dimension, XLA transposes the leaf, and with it its state
+        # and the stack that it was sliced from.
+        return split.dim == 0
 
     def pack(self, columns: Arrays) -> jax.Array:
         """One buffer from arrays that have the same number of rows."""
@@ -72,6 +74,9 @@ class _Tpu(Backend):
     bit_casts_freely = False
     _LANES = 128
 
+    def sends_in_place(self, split: Split) -> bool:
+        return True
+
     def pack(self, columns: Arrays) -> jax.Array:
         padded = (jnp.pad(x, [(0, 0), (0, -x.shape[1] % self._LANES)]) for x in columns)
         buffer = jnp.concatenate([x.reshape(len(x), -1, self._LANES) for x in padded], axis=1)
@@ -87,10 +92,6 @@ class _Cpu(Backend):
     auto_limits = BucketLimits(bucket=2**20, leaf=2**16)
     serializes_buckets = True  # Their one buffer also stays in cache.
     _CACHED = 2**20  # The elements of a bucket that is cheap to copy.
-
-    def sends_in_place(self, split: Split) -> bool:
-        # For a collective along a later dimension, XLA transposes the leaf and its state with it.
-        return split.dim == 0
 
     def pack_as(self, columns: Arrays, dtype: DType) -> jax.Array:
         rows, widths = len(columns[0]), [x.shape[1] for x in columns]

@@ -17,7 +17,7 @@ from jaxzero._comm.buckets import fill_buckets
 from jaxzero._core.compat import varying_axes
 from jaxzero._core.dtypes import FLOAT32, is_narrow
 from jaxzero._core.group import Group
-from jaxzero._core.sharding import Sharding, Split, others
+from jaxzero._core.sharding import MOST_LAYERS, Sharding, Split, others
 from jaxzero._core.types import Axes, DType, Shape
 
 Kind = Literal["all-gather", "all-reduce", "all-to-all", "reduce-scatter"]
@@ -47,7 +47,10 @@ class Member(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Collective:
-    """One collective among the `n` devices along `axes`, on a bucket that is sent as `dtype`."""
+    """One collective among the `n` devices along `axes`, on a bucket that is sent as `dtype`.
+
+    With several `turns`, its one member is sent a layer at a time.
+    """
 
     kind: Kind
     axes: Axes
@@ -55,6 +58,7 @@ class Collective:
     members: tuple[Member, ...]
     dtype: DType
     combine: Combine = "sum"
+    turns: int = 1
 
     @property
     def elements(self) -> int:
@@ -94,7 +98,8 @@ def scatter_grads(group: Group, grads: Arrays, shardings: Shardings) -> list[Col
     for key, x in grads.items():
         sharding, dtype = shardings[key], sum_dtype(group, x.dtype)
         member = Member(key, sharding.model.shard_shape, sharding.zero)
-        axes, tag = others(group.axes, sharding.model.axes), _tag(x, sharding)
+        axes = sharding.zero.axes if sharding.zero else others(group.axes, sharding.axes)
+        tag = _tag(x, sharding)
         if not (sharding.zero and group.stage.shards_grads):
             reduced.append(_Request("all-reduce", axes, member, dtype, tag))
         elif group.context.transport == "all_to_all":
@@ -131,7 +136,19 @@ def gather(
         if split := splits[key] if splits else sharding.zero:
             member = Member(key, sharding.without(split).shard_shape, split)
             requests.append(_Request("all-gather", split.axes, member, x.dtype, _tag(x, sharding)))
-    return _bucketed(group, requests)
+    return [_in_turns(group, collective) for collective in _bucketed(group, requests)]
+
+
+def _in_turns(group: Group, gather: Collective) -> Collective:
+    """A gather along a later dimension needs a second copy of its result. A layer's is small."""
+    member = gather.members[0]
+    is_stack = len(member.shape) > 2 and member.shape[0] <= MOST_LAYERS
+    is_large = (
+        group.context.group_bucket_size == "auto" and member.size > bucket_limits(group).bucket
+    )
+    if is_stack and is_large and member.split and member.split.dim:
+        return dataclasses.replace(gather, turns=member.shape[0])
+    return gather
 
 
 def all_reduce(

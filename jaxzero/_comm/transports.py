@@ -4,6 +4,7 @@ A bucket is a buffer of N rows. Row r holds device r's shard of every array in i
 static and the same everywhere. An array that is alone in its bucket is sent as it is.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -32,7 +33,8 @@ def run(
         keys = [member.key for member in collective.members]
         operands = [out[key] for key in keys]
         if collective.kind == "all-gather":
-            results = _all_gather(backend, collective, operands, for_model)
+            gather = _all_gather_in_turns if collective.turns > 1 else _all_gather
+            results = gather(backend, collective, operands, for_model)
         elif collective.kind == "all-reduce":
             results = _all_reduce(backend, collective, operands)
         else:
@@ -91,6 +93,16 @@ def _all_gather(
         columns = backend.unpack(buffer, [x.size for x in shards])
         padded = list(map(_from_rows, columns, members))
     return [from_bits(x, collective.dtype) for x in map(_unpad, padded, members)]
+
+
+def _all_gather_in_turns(
+    backend: Backend, collective: Collective, shards: list[jax.Array], for_model: bool
+) -> list[jax.Array]:
+    (member,), (shard,) = collective.members, shards
+    split: Any = member.split
+    row = Member(member.key, member.shape[1:], split.at(split.dim - 1))
+    one = dataclasses.replace(collective, members=(row,), turns=1)
+    return [lax.map(lambda x: _all_gather(backend, one, [x], for_model)[0], shard)]
 
 
 def _all_reduce(

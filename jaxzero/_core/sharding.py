@@ -27,6 +27,8 @@ from jax.sharding import PartitionSpec as P
 
 from jaxzero._core.types import Axes, Shape
 
+MOST_LAYERS = 128  # A longer dimension is taken for a width.
+
 
 class Split(NamedTuple):
     """Dimension `dim` is cut into `n` parts, one for each device along the mesh `axes`.
@@ -161,14 +163,25 @@ class Sharding:
 def with_zero_split(model: Sharding, axes: Axes, n: int, first_dim: int = 0) -> Sharding:
     """`model` with its block split over `axes` as well, on the dimension that wastes least.
 
-    Among equals, the first that the model does not split is taken. Padding makes the chosen
-    dimension the first that `n` divides, so the choice can be read back from a padded shape.
+    Among equals, the first is taken that is neither split by the model nor likely to count layers,
+    which a scan steps along. Padding makes the chosen dimension the only one that `n` divides, so
+    the choice can be read back from a padded shape.
     """
     block, taken = model.shard_shape, {split.dim for split in model.splits}
     dims = range(first_dim, len(block))
     if not axes or not dims or 0 in block:
         return model
-    dim = min(dims, key=lambda dim: (Fraction(-block[dim] % n, block[dim]), dim in taken))
+
+    def cost(dim: int) -> tuple[Fraction, bool, bool]:
+        length, longest = model.shape[dim], max(model.shape)
+        is_short = length < longest if len(block) > 2 else 8 * length <= longest
+        return (
+            Fraction(-block[dim] % n, block[dim]),
+            is_short and length <= MOST_LAYERS,
+            dim in taken,
+        )
+
+    dim = min(dims, key=cost)
     return Sharding(model.shape, (*model.splits, Split(True, axes, n, dim)))
 
 

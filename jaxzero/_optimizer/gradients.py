@@ -103,14 +103,6 @@ def reduce_grads(group: Group, layout: Layout, grads: Gradients) -> Leaves:
     return shards
 
 
-def unless_weightless(has_weight: jax.Array, grad: jax.Array) -> jax.Array:
-    """`grad` without the NaN of a mean over no tokens, which a weight of zero does not cancel.
-
-    The rest stays: a collective in the loss sends other devices' gradients through this one.
-    """
-    return jnp.where(has_weight | ~jnp.isnan(grad), grad, 0)
-
-
 def global_norm(shards: Leaves, shardings: Mapping[int, Sharding]) -> jax.Array:
     """Each element counts once, however many devices hold it."""
     dtype = widest_float(shards.values())

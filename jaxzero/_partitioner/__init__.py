@@ -5,11 +5,11 @@ when devices communicate, and `evaluate` carries that out. An operation with no 
 operands gathered and runs on every device, which is always right and only slower.
 """
 
-from jaxzero._partitioner.analysis import every_op, is_move, is_zero, origins, varying
+from jaxzero._partitioner.analysis import is_zero, varying
 from jaxzero._partitioner.evaluate import evaluate
 from jaxzero._partitioner.graph import Block, Value
 from jaxzero._partitioner.schedule import Schedule, schedule
-from jaxzero._partitioner.trace import record, trace
+from jaxzero._partitioner.trace import trace, trace_model
 from jaxzero._partitioner.vectorize import vectorize
 
 __all__ = [
@@ -17,13 +17,10 @@ __all__ = [
     "Schedule",
     "Value",
     "evaluate",
-    "every_op",
-    "is_move",
     "is_zero",
-    "origins",
-    "record",
     "schedule",
     "trace",
+    "trace_model",
     "varying",
     "vectorize",
 ]

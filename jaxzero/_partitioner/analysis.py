@@ -13,10 +13,9 @@ from jaxzero._core.dtypes import is_key
 from jaxzero._partitioner.graph import Block, Op, Value
 
 _KEEP_VALUES = {"broadcast_in_dim", "convert_element_type", "neg", "reshape", "transpose"}
-_MOVES = _KEEP_VALUES - {"neg"} | {"concatenate", "rev", "split", "squeeze", "stack", "unstack"}
-_MOVES |= {"dynamic_slice", "gather", "slice", "stop_gradient"}
 # Collectives that give each device its own result, and those that give all the same one.
 _DIVERGING = {"all_to_all", "axis_index", "ppermute", "reduce_scatter"}
+_IMPURE = {"custom_call", "ffi_call", "pure_callback", "rng_uniform"}
 _CONVERGING = {"all_gather", "all_gather_invariant", "pmax", "pmin", "psum", "psum_invariant"}
 
 
@@ -47,10 +46,6 @@ def _prune_inside(op: Op, live: set[Value]) -> Op:
     return dataclasses.replace(op, inputs=inputs, blocks=blocks)
 
 
-def is_move(op: Op) -> bool:
-    return op.name in _MOVES
-
-
 def every_op(block: Block) -> Iterator[Op]:
     """The operations of `block`, and of its branches and loops."""
     for op in block.ops:
@@ -77,18 +72,31 @@ def origins(
     return found
 
 
-def varying(block: Block, axes: Sequence[str], sources: Iterable[Value] = ()) -> dict[Value, Value]:
-    """The values that may differ along mesh `axes`: by a collective, or because `sources` do."""
+def varying(
+    block: Block, axes: Sequence[str], sources: Iterable[Value] = (), by_effects: bool = False
+) -> dict[Value, Value]:
+    """The values that may differ along mesh `axes`: by a collective, or because `sources` do.
+
+    With `by_effects`, so may whatever comes from the host or from a `Ref`.
+    """
 
     def names(op: Op) -> set[object]:
         named = op.params.get("axis_name", op.params.get("axes"))
         return set(named) if isinstance(named, tuple) else {named}
 
-    own = (op for op in every_op(block) if op.name in _DIVERGING and names(op) & set(axes))
-    start = [*sources, *(x for op in own for x in op.outputs)]
-    if not start:
-        return {}
-    return origins(block, start, lambda op: not (op.name in _CONVERGING and names(op) >= set(axes)))
+    def converges(op: Op) -> bool:
+        everyone = op.params.get("axis_index_groups") is None
+        return op.name in _CONVERGING and everyone and names(op) >= set(axes)
+
+    def diverges(op: Op) -> bool:
+        if op.name in _DIVERGING:
+            return bool(names(op) & set(axes))
+        return (
+            by_effects and (op.effectful or op.name in _IMPURE) and not (op.blocks or converges(op))
+        )
+
+    start = [*sources, *(x for op in every_op(block) if diverges(op) for x in op.outputs)]
+    return origins(block, start, lambda op: not converges(op)) if start else {}
 
 
 def flows(op: Op) -> Iterator[tuple[Value, Value]]:
@@ -98,6 +106,7 @@ def flows(op: Op) -> Iterator[tuple[Value, Value]]:
     for body in op.blocks:
         yield from zip(op.inputs, body.arguments, strict=False)
         if op.name == "while" and body is op.blocks[0]:  # The predicate.
+            yield from zip(op.blocks[1].results, body.arguments, strict=True)
             yield from itertools.product(body.results, op.outputs)
         else:
             yield from zip(body.results, op.outputs, strict=True)

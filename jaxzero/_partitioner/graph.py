@@ -43,6 +43,7 @@ class Value:
     source: "Op | None" = dataclasses.field(default=None, repr=False)
     constant: Any = None
     varies: bool = False
+    aval: Any = dataclasses.field(default=None, repr=False)
 
     @property
     def size(self) -> int:
@@ -58,13 +59,13 @@ class Origin:
     traceback: Any
 
     @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        """Traces as if at that place, but on the current mesh."""
+    def restored(self, on_its_mesh: bool = False) -> Iterator[None]:
+        """Traces as if at that place, but by default on the current mesh."""
         mesh, scope = jax.sharding.get_abstract_mesh(), source_info_util.current_name_stack()
         with (
             source_info_util.user_context(self.traceback, name_stack=scope + self.scope),
             self.settings.manager,
-            jax.sharding.use_abstract_mesh(mesh),
+            contextlib.nullcontext() if on_its_mesh else jax.sharding.use_abstract_mesh(mesh),
         ):
             yield
 

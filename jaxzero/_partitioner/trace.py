@@ -75,21 +75,27 @@ def _trace_with_constants(
     return block, shapes
 
 
-def record(fn: Callable[..., Any], *args: Any) -> Block:
-    """The graph of all that `fn` does, whether its results need that or not."""
-    return _block(jax.make_jaxpr(fn)(*args), [])
+def trace_model(fn: Callable[..., Any], *args: Any) -> tuple[Block, Any]:
+    """Like `trace`, for a function that will run as it was written but for its parameters.
+
+    Its sharding constraints, barriers and custom derivative rules are kept, and a remat becomes the
+    barrier that XLA would get for it.
+    """
+    jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    return prune(_block(jaxpr, [], faithful=True)), shapes
 
 
 def _value(var: Any, constant: Any = None) -> Value:
     aval = var.aval  # A token has neither shape nor dtype.
-    return Value(tuple(getattr(aval, "shape", ())), getattr(aval, "dtype", None), None, constant)
+    shape, dtype = tuple(getattr(aval, "shape", ())), getattr(aval, "dtype", None)
+    return Value(shape, dtype, constant=constant, aval=aval)
 
 
-def _block(closed: Any, captured: Sequence[Value]) -> Block:
+def _block(closed: Any, captured: Sequence[Value], faithful: bool = False) -> Block:
     """A block whose first parameters are the `captured` values of the block around it."""
     arguments = [_value(var) for var in open_jaxpr(closed)[0].invars[len(captured) :]]
     ops: list[Op] = []
-    results = inline(closed, [*captured, *arguments], ops)
+    results = inline(closed, [*captured, *arguments], ops, faithful=faithful)
     return Block(arguments, ops, results)
 
 
@@ -98,6 +104,7 @@ def inline(
     operands: Sequence[Value],
     ops: list[Op],
     scope: source_info_util.NameStack = _NO_SCOPE,
+    faithful: bool = False,
 ) -> list[Value]:
     """Adds a jaxpr's operations to `ops`, and returns its results."""
     jaxpr, constants = open_jaxpr(closed)
@@ -111,21 +118,42 @@ def inline(
         name, inputs = eqn.primitive.name, [read(var) for var in eqn.invars]
         source = eqn.source_info
         origin = Origin(eqn.ctx, scope + source.name_stack, source.traceback)
-        if _CALLS.get(name) in eqn.params:
-            outputs = inline(eqn.params[_CALLS[name]], inputs, ops, origin.scope)
-        elif name in _IDENTITIES:
-            outputs = inputs
+        if _CALLS.get(name) in eqn.params and not (faithful and _does_more_than_call(eqn)):
+            if faithful and eqn.params.get("differentiated"):
+                inputs = _behind_barrier(inputs, eqn.params["prevent_cse"], origin, ops)
+            outputs = inline(eqn.params[_CALLS[name]], inputs, ops, origin.scope, faithful)
         elif name == "while" and open_jaxpr(eqn.params["cond_jaxpr"])[0].outvars[0].aval.ndim:
             loop = jax.make_jaxpr(functools.partial(_batched_while, **eqn.params))
-            outputs = inline(loop(*(var.aval for var in eqn.invars)), inputs, ops, origin.scope)
+            unbatched = loop(*(var.aval for var in eqn.invars))
+            outputs = inline(unbatched, inputs, ops, origin.scope, faithful)
+        elif faithful:
+            ops.append(_op(eqn, inputs, origin, faithful))
+            outputs = ops[-1].outputs
+        elif name in _IDENTITIES:
+            outputs = inputs
         elif name == "optimization_barrier":  # One for each operand, as they are split apart.
-            outputs = [_value(var) for var in eqn.outvars]
-            pairs = zip(inputs, outputs, strict=True)
-            ops += [Op(eqn.primitive, eqn.params, [x], [y], origin) for x, y in pairs]
+            outputs = [x for value in inputs for x in _behind_barrier([value], True, origin, ops)]
         else:
             outputs = _append(_op(eqn, inputs, origin), ops)
         values.update(zip(eqn.outvars, outputs, strict=True))
     return [read(var) for var in jaxpr.outvars]
+
+
+def _does_more_than_call(eqn: JaxprEqn) -> bool:
+    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    places = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+    return places or eqn.primitive.name.startswith("custom_")
+
+
+def _behind_barrier(
+    values: list[Value], chosen: bool | Sequence[bool], origin: Origin, ops: list[Op]
+) -> list[Value]:
+    flags = [chosen] * len(values) if isinstance(chosen, bool) else chosen
+    new = {i: dataclasses.replace(x, constant=None) for i, x in enumerate(values) if flags[i]}
+    if new:
+        inputs = [values[i] for i in new]
+        ops.append(Op(lax.optimization_barrier_p, {}, inputs, list(new.values()), origin))
+    return [new.get(i, x) for i, x in enumerate(values)]
 
 
 def _batched_while(
@@ -154,22 +182,24 @@ def _calls_host(eqn: JaxprEqn) -> bool:
     return bool(eqn.effects) and (eqn.primitive.name in _CALLBACKS or any(map(_calls_host, inner)))
 
 
-def _op(eqn: JaxprEqn, inputs: list[Value], origin: Origin) -> Op:
+def _op(eqn: JaxprEqn, inputs: list[Value], origin: Origin, faithful: bool = False) -> Op:
     name, params, blocks = eqn.primitive.name, dict(eqn.params), []
-    params |= dict.fromkeys(params.keys() & {"sharding", "out_sharding"})  # As for `_IDENTITIES`.
+    block = functools.partial(_block, faithful=faithful)
+    if not faithful:  # As for `_IDENTITIES`.
+        params |= dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
     if name == "cond" and params.get("branches_platforms") is None:
-        blocks = [_block(branch, inputs[1:]) for branch in params["branches"]]
+        blocks = [block(branch, inputs[1:]) for branch in params["branches"]]
         inputs = inputs[:1]
     elif name == "while":
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         blocks = [
-            _block(params["cond_jaxpr"], inputs[:first]),
-            _block(params["body_jaxpr"], inputs[first:second]),
+            block(params["cond_jaxpr"], inputs[:first]),
+            block(params["body_jaxpr"], inputs[first:second]),
         ]
         inputs = inputs[second:]
     elif name == "scan":
         constants, params["carries"] = scan_operands(eqn)
-        blocks, inputs = [_block(params["jaxpr"], inputs[:constants])], inputs[constants:]
+        blocks, inputs = [block(params["jaxpr"], inputs[:constants])], inputs[constants:]
     outputs = [_value(var) for var in eqn.outvars]
     effects = bool(eqn.effects), _calls_host(eqn)
     return Op(eqn.primitive, params, inputs, outputs, origin, blocks, *effects)

@@ -75,7 +75,7 @@ def plan(
     memory, replicated = _memory(group, update, init.shapes, jnp.dtype(grad_dtype))
     sent = _collectives(group, update)
     buckets = tuple(_buckets(group, update))
-    temporary = max((one.nbytes for each in sent.values() for one in each), default=0)
+    temporary = max((one.nbytes // one.turns for each in sent.values() for one in each), default=0)
     return Plan(
         n=group.n,
         stage=group.context.stage,

@@ -1,1 +1,1 @@
-"""`train_step`: a whole training step from a loss function."""
+"""`train_step` and `eval_step`: whole steps from a loss function."""

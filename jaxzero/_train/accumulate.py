@@ -1,195 +1,191 @@
-"""From a loss function and one device's batch to its shards of the whole batch's gradient."""
+"""From a loss function and one device's batch to the whole batch's loss and gradient."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal
-from jax.tree_util import keystr
 
 from jaxzero import _comm as comm
-from jaxzero._core.compat import open_jaxpr
-from jaxzero._core.dtypes import at_least_float32, is_key, is_trainable
+from jaxzero._core.dtypes import at_least_float32, widest_float
 from jaxzero._core.group import Group
-from jaxzero._core.mapping import run_mapped, unsharded_along
-from jaxzero._core.shard import is_shard
+from jaxzero._core.mapping import run_mapped
+from jaxzero._core.sharding import Sharding
 from jaxzero._core.trees import FlatParams
-from jaxzero._core.types import Batch, KeyPath, Leaves, PyTree
-from jaxzero._model import in_place, probe
-from jaxzero._model.gather import viewed
-from jaxzero._optimizer.gradients import unless_weightless
-from jaxzero._optimizer.layout import Layout
+from jaxzero._core.types import Batch, ExtraArgs, Leaves, PyTree
+from jaxzero._model import operations
+from jaxzero._model.program import ModelProgram, gradients, shards_in
+from jaxzero._model.transforms import split_result
+from jaxzero._optimizer.extras import as_given
+from jaxzero._optimizer.fusion import Fusion
+from jaxzero._train import averages
+from jaxzero._train.averages import times
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """`loss_fn(params, microbatch, key)` returns `(loss, aux)`. The key may be `None`."""
+    """The arguments of `train_step` or `eval_step` that say what to compute."""
 
-    loss_fn: Callable[..., tuple[jax.Array, PyTree]]
+    loss_fn: Callable[..., Any]
     weight_fn: Callable[[Batch], Any] | None
     microbatches: int
+    has_aux: bool
+    has_state: bool = False
+
+
+class Wanted(NamedTuple):
+    """The gradients to compute.
+
+    Attributes:
+        shardings: That of each parameter's master.
+        needed: The positions of the parameters that need a gradient. An evaluation has none.
+        fusion: The groups in which gradients are returned.
+    """
+
+    shardings: Sequence[Sharding]
+    needed: Sequence[int] = ()
+    fusion: Fusion = Fusion()
+
+
+class Results(NamedTuple):
+    """Of the whole batch. `grads` are fused shards of the gradient of `scale * loss`."""
+
+    grads: Leaves
+    loss: Any
+    weight: Any
+    aux: PyTree
+    model_state: PyTree
 
 
 def accumulate(
     group: Group,
     objective: Objective,
+    wanted: Wanted,
     params: FlatParams,
-    layout: Layout,
-    needed: list[int],
     scale: Any,
     batch: Batch,
     key: jax.Array | None,
-) -> tuple[Leaves, jax.Array, PyTree]:
-    """Fused shards of the `needed` gradients of `scale * loss`, the loss itself, and `aux`."""
-    axes, count = group.context.data_axes, objective.microbatches
-    pieces = count * group.workers
+    inputs: ExtraArgs,
+    model_state: PyTree,
+) -> Results:
+    """Runs this device's microbatches in turn, and combines them with the other devices'."""
+    count, pieces = objective.microbatches, objective.microbatches * group.workers
+    rows = sum(len(x) for x in jax.tree.leaves(batch)[:1]) * group.workers
     batch = jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), batch)
-    weights, total_weight = _weights(group, objective, batch)
-    keys = None
-    if key is not None:
-        device_key = jax.random.fold_in(key, lax.axis_index(axes))
-        keys = jax.vmap(lambda i: jax.random.fold_in(device_key, i))(jnp.arange(count))
-    inputs = (batch, weights, keys)
-    first = jax.tree.map(lambda x: x[0], inputs)
+    weights, total_weight = averages.weights_of(group, objective.weight_fn, batch, count)
+    microbatches = batch, weights, _keys(group, key, count)
+    first = jax.tree.map(lambda x: x[0], microbatches)
 
-    loss_on = functools.partial(_scaled_loss, objective, params, scale)
-    variables = functools.partial(_variables, params, needed)
-    stage, totals = group.stage, {}
-    if stage.shards_params:
-        probe.check_loss(group, objective.loss_fn, params, first[0], first[2])
-        totals = in_place.totals_for(loss_on(*first), variables()) if count > 1 else {}
-    backward = jax.jit(
-        lambda *piece: in_place.gradients(loss_on(*piece), variables(), totals), inline=True
+    # A fused group is reduced as one leaf, after the backward pass. So is everything at stage 1.
+    fused = wanted.fusion.members_among(dict.fromkeys(wanted.needed))
+    shardable = (i for i in wanted.needed if wanted.shardings[i].zero and i not in fused)
+    early = list(shardable) if group.stage.shards_grads else []
+    program = _trace(group, objective, wanted, early, params, scale, inputs, (first, model_state))
+    late = program.order_of_arrival([i for i in wanted.needed if i not in early])
+    averages.check_state(model_state, program.shapes[1][2])
+
+    def run(totals: Leaves, state: PyTree, piece: Any) -> tuple[Leaves, PyTree, Any]:
+        """The reduced gradients added to `totals`, the model's state, and all else to add up."""
+        gate = functools.partial(averages.unless_weightless, piece[1])
+        grads, (loss, aux, new_state) = program((piece, state), totals, gate)
+        terms = {i: gate(grads.pop(i)) for i in late}
+        terms = _scatter(group, wanted, terms) if group.stage.shards_grads else terms
+        state = averages.next_state(piece[1], state, new_state)
+        return grads, state, (terms, averages.weighted((loss, aux), piece[1]))
+
+    if count == 1:
+        grads, state, (terms, results) = run({}, model_state, first)
+    else:
+        totals = {i: _zeros(group, params.leaves[i], wanted.shardings[i]) for i in early}
+        grads, state, (terms, results) = _in_turn(run, totals, model_state, microbatches, first)
+    grads |= (
+        terms if group.stage.shards_grads else _scatter(group, wanted, {i: terms[i] for i in late})
     )
-    traced = backward.trace(*first)
-    order = _order_of_arrival(traced.jaxpr, sorted(traced.out_info[0]))
+    grads = operations.sum_replicas(group, grads, wanted.fusion.shardings(wanted.shardings))
+    grads = {i: at_least_float32(x) for i, x in grads.items()}
 
-    def contribution(microbatch: Batch, weight: Any, key: Any) -> tuple[Leaves, PyTree]:
-        grads, results = backward(microbatch, weight, key)
-        if not stage.shards_params:  # Otherwise the gather's transpose has done all of this.
-            if weight is not None:
-                grads = {i: unless_weightless(weight != 0, x) for i, x in grads.items()}
-            grads = _scatter(group, layout, grads, order) if stage.shards_grads else grads
-        return grads, jax.tree.map_with_path(lambda path, x: _term(path, x, weight), results)
-
-    grads, results = _summed(contribution, inputs, first, count)
-    grads |= {i: jax.freeze(total) for i, total in totals.items()}
-    if not stage.shards_params:
-        grads = grads if stage.shards_grads else _scatter(group, layout, grads, order)
-        grads = _sum_replicas(group, layout, grads)
-
-    terms, treedef = jax.tree.flatten(results)
-    sums = jax.tree.unflatten(
-        treedef, comm.all_reduce(group, dict(enumerate(terms)), axes).values()
-    )
-    loss, aux = jax.tree.map(
-        lambda x, like: (x / pieces).astype(like.dtype) if is_trainable(x.dtype) else x,
-        sums,
-        traced.out_info[1],
-    )
+    loss, aux = averages.combine(group, results, program.shapes[1][:2], pieces)
+    state = averages.combine_states(group, weights, model_state, state)
+    weight = jnp.asarray(rows, loss.dtype) if weights is None else total_weight
     if group.context.reduction == "sum":
-        grads = {i: _times(g, total_weight / pieces) for i, g in grads.items()}
-        return grads, _times(loss, total_weight), aux
-    return {i: g / pieces for i, g in grads.items()}, loss, aux
+        grads = {i: times(x, total_weight / pieces) for i, x in grads.items()}
+        return Results(grads, times(loss, total_weight), weight, aux, state)
+    return Results({i: x / pieces for i, x in grads.items()}, loss, weight, aux, state)
 
 
-def _scatter(group: Group, layout: Layout, blocks: Leaves, order: list[int]) -> Leaves:
-    """Fused shards of the sums over the shard axes. Buckets fill in the given `order`."""
+def _trace(
+    group: Group,
+    objective: Objective,
+    wanted: Wanted,
+    early: list[int],
+    params: FlatParams,
+    scale: Any,
+    inputs: ExtraArgs,
+    example: PyTree,
+) -> ModelProgram:
+    """One microbatch's gradients, loss, `aux` and new model state."""
+    shards, rebuild = shards_in(group, "inputs", inputs)
+    count = len(params.leaves)
+
+    def on_arrays(arrays: list[Any], own: PyTree) -> tuple[Leaves, PyTree]:
+        (microbatch, weight, key), state = own
+        given = as_given(rebuild(arrays[count:]))
+        given |= {"model_state": state} if objective.has_state else {}
+
+        def scaled_loss(at: Leaves) -> tuple[jax.Array, PyTree]:
+            tree = params.tree(at.get(i, x) for i, x in enumerate(arrays[:count]))
+            result = objective.loss_fn(tree, microbatch, *[key] * (key is not None), **given)
+            loss, state, aux = split_result(result, objective.has_aux, objective.has_state)
+            loss = at_least_float32(loss)
+            return times(times(loss, scale), 1 if weight is None else weight), (loss, aux, state)
+
+        if not wanted.needed:
+            return {}, scaled_loss({})[1]
+        return gradients(scaled_loss, {i: arrays[i] for i in wanted.needed})
+
+    shardings = [*wanted.shardings, *(x.sharding for x in shards)]
+    return ModelProgram(group, on_arrays, params.leaves + shards, shardings, example, early)
+
+
+def _keys(group: Group, key: jax.Array | None, count: int) -> jax.Array | None:
+    if key is None:
+        return None
+    device_key = jax.random.fold_in(key, lax.axis_index(group.context.data_axes))
+    return jax.vmap(lambda i: jax.random.fold_in(device_key, i))(jnp.arange(count))
+
+
+def _zeros(group: Group, param: Any, sharding: Sharding) -> jax.Array:
+    dtype = param.dtype if param.dtype.kind == "c" else widest_float([param])
+    return operations.filled(group, jnp.zeros((), dtype), sharding)
+
+
+def _scatter(group: Group, wanted: Wanted, blocks: Leaves) -> Leaves:
+    """Fused shards of the sums over the shard axes. Buckets fill in the order of `blocks`."""
+    order, shardings = list(blocks), wanted.fusion.shardings(wanted.shardings)
 
     def on_device(blocks: Leaves) -> Leaves:
-        fused = layout.fusion.fuse({i: blocks[i] for i in order})
-        return comm.scatter_grads(group.per_device(), fused, layout.shardings)
+        fused = wanted.fusion.fuse({i: blocks[i] for i in order})
+        return comm.scatter_grads(group.per_device(), fused, shardings)
 
-    in_specs = {i: layout.model[i].spec for i in blocks}
-    out_specs = {i: layout.shardings[i].spec for i in layout.fusion.fuse(blocks, len)}
-    return run_mapped(group, on_device, (blocks,), (in_specs,), out_specs)
-
-
-def _sum_replicas(group: Group, layout: Layout, shards: Leaves) -> Leaves:
-    if not group.context.replica_axes:
-        return shards
-    on_device = functools.partial(comm.sum_replicas, group.per_device(), shardings=layout.shardings)
-    specs = {i: layout.shardings[i].spec for i in shards}
-    return run_mapped(group, on_device, (shards,), (specs,), specs)
+    in_specs = {i: wanted.shardings[i].model.spec for i in blocks}
+    out_specs = {i: shardings[i].spec for i in wanted.fusion.fuse(blocks, len)}
+    return run_mapped(group, on_device, (blocks,), (in_specs,), out_specs) if blocks else {}
 
 
-def _weights(group: Group, objective: Objective, batch: Batch) -> tuple[jax.Array | None, Any]:
-    """Each microbatch's weight over the mean, which leaves float16 its range; and their sum."""
-    pieces = objective.microbatches * group.workers
-    if objective.weight_fn is None:
-        return None, pieces
-    weights = lax.map(objective.weight_fn, batch)
-    if getattr(weights, "ndim", None) != 1:
-        raise ValueError(
-            "weight_fn must return one number for a microbatch, such as mask.sum(), and not an "
-            "array or a tree."
-        )
-    weights = weights.astype(jnp.result_type(float))  # Float64 where that is enabled.
-    total = lax.psum(weights.sum(), group.context.data_axes)
-    return jnp.where(total == 0, 0, weights * pieces / total), total
+def _in_turn(
+    run: Callable[..., Any], totals: Leaves, state: PyTree, microbatches: PyTree, first: PyTree
+) -> tuple[Leaves, PyTree, PyTree]:
+    """`run` on each microbatch, with the last of its results summed in at least float32."""
+    run = jax.jit(run, inline=True)  # So that it is traced once.
 
+    def turn(carry: Any, piece: PyTree) -> tuple[Any, None]:
+        totals, state, terms = run(carry[0], carry[1], piece)
+        sums = jax.tree.map(lambda a, b: a + b.astype(a.dtype), carry[2], terms)
+        return (totals, state, sums), None
 
-def _times(x: jax.Array, factor: Any) -> jax.Array:
-    """The product in the dtype of `x`, whatever JAX's rules of promotion are set to."""
-    return x * jnp.asarray(factor, x.dtype)
-
-
-def _variables(params: FlatParams, needed: list[int]) -> Leaves:
-    """What to differentiate at. Made outside the loop over microbatches, casts would be kept."""
-    # A shard's gradient is a sum over devices, which a 16-bit variable would round.
-    chosen = ((i, params.leaves[i]) for i in needed)
-    return {i: at_least_float32(x.data) if is_shard(x) else x for i, x in chosen}
-
-
-def _scaled_loss(
-    objective: Objective, params: FlatParams, scale: Any, microbatch: Batch, weight: Any, key: Any
-) -> Callable[[Leaves], Any]:
-    """What is differentiated, as a function of the parameters that need a gradient."""
-
-    def scaled_loss(variables: Leaves) -> tuple[jax.Array, Any]:
-        leaves = list(params.leaves)
-        for i, x in variables.items():
-            leaves[i] = viewed(leaves[i], x, weight) if is_shard(leaves[i]) else x
-        loss, aux = objective.loss_fn(params.tree(leaves), microbatch, key)
-        return _times(_times(loss, scale), 1 if weight is None else weight), (loss, aux)
-
-    return scaled_loss
-
-
-def _order_of_arrival(backward: Any, needed: list[int]) -> list[int]:
-    """`needed`, in the order in which the backward pass finishes their gradients."""
-    jaxpr, _ = open_jaxpr(backward)
-    made_at = {var: when for when, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
-    times = [-1 if isinstance(var, Literal) else made_at.get(var, -1) for var in jaxpr.outvars]
-    return [i for _, i in sorted(zip(times, needed, strict=False))]
-
-
-def _term(path: KeyPath, x: jax.Array, weight: Any) -> jax.Array:
-    """What one microbatch adds to the sum of its loss or of a leaf of its `aux`."""
-    if is_key(x.dtype):
-        raise TypeError(
-            f"aux{keystr(path[1:])} is a random key, which can be neither averaged nor summed. "
-            "Leave it out, and pass a new key to each step."
-        )
-    if not is_trainable(x.dtype):
-        return x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
-    x = at_least_float32(unsharded_along(x))
-    return x if weight is None else jnp.where(weight == 0, 0, _times(x, weight))
-
-
-def _summed(fn: Callable[..., Any], inputs: Any, first: Any, count: int) -> Any:
-    """The sum of `fn` over the microbatches, in at least float32."""
-    if count == 1:
-        return fn(*first)
-    fn = jax.jit(fn, inline=True)  # So that it is traced once.
-
-    def add(total: Any, piece: Any) -> tuple[Any, None]:
-        return jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, fn(*piece)), None
-
-    shapes = jax.eval_shape(fn, *first)
+    shapes = jax.eval_shape(run, totals, state, first)[2]
     zeros = jax.tree.map(lambda x: at_least_float32(jnp.zeros_like(x)), shapes)
-    return lax.scan(add, zeros, inputs)[0]
+    return lax.scan(turn, (totals, state, zeros), microbatches)[0]

@@ -7,30 +7,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec as P
 
 from jaxzero._adapters.flax import refuse_fp8_statistic
-from jaxzero._core.context import is_count, require
-from jaxzero._core.dtypes import at_least_float32
+from jaxzero._core.context import require
 from jaxzero._core.group import Group, locate
-from jaxzero._core.mapping import constrain, run_mapped
 from jaxzero._core.placement import is_concrete, onto_mesh
-from jaxzero._core.shard import Shard, is_shard
-from jaxzero._core.sharding import others
-from jaxzero._core.trees import FlatParams, require_params
-from jaxzero._core.types import Batch, ExtraArgs, Leaves, OptState, Params, PyTree
+from jaxzero._core.shard import is_shard
+from jaxzero._core.trees import FlatParams, is_array
+from jaxzero._core.types import Batch, OptState, Params, PyTree
 from jaxzero._optimizer.checks import check_step
-from jaxzero._optimizer.extras import as_given, as_tree_of_arrays
 from jaxzero._optimizer.gradients import Gradients
 from jaxzero._optimizer.loss_scale import LossScaleState, scale_of
-from jaxzero._optimizer.masters import HeldParams
-from jaxzero._optimizer.programs import UpdateProgram, trace_update
+from jaxzero._optimizer.programs import trace_update
 from jaxzero._optimizer.state import ZeroState
 from jaxzero._optimizer.step import run_step
 from jaxzero._optimizer.update import placed_for, with_new_leaves
 from jaxzero._optimizer.wrapped import Wrapped
-from jaxzero._train.accumulate import Objective, accumulate
-from jaxzero._train.batch import split_batch
+from jaxzero._train.accumulate import Objective, Wanted
+from jaxzero._train.averages import keep_floats_unless
+from jaxzero._train.common import JittedStep, objective_of, run_model
 from jaxzero._zero import ZeroTransformation, wrapped_of
 
 
@@ -46,6 +41,7 @@ class Metrics:
         loss_scale: The scale that the next step will use, or 1 if there is none.
         consecutive_skips: The number of steps skipped since the last one that was applied.
         aux: With `has_aux`, floats averaged with the loss's weights and integers summed.
+        model_state: With `has_state`, what to give the next step.
     """
 
     loss: jax.Array
@@ -54,6 +50,7 @@ class Metrics:
     loss_scale: jax.Array
     consecutive_skips: jax.Array
     aux: PyTree
+    model_state: PyTree = None
 
 
 def train_step(
@@ -63,12 +60,16 @@ def train_step(
     microbatches: int = 1,
     weight_fn: Callable[[Batch], Any] | None = None,
     has_aux: bool = False,
+    has_state: bool = False,
 ) -> "TrainStep":
     """A compiled `step(params, state, batch, key=None, **inputs) -> (params, state, metrics)`.
 
     The step splits the batch along its first axis, over devices and then into microbatches, and
     donates `params` and `state`. Under `jax.distributed`, a batch of host arrays is this process's
     own part. An optimizer that needs `value` is given the loss.
+
+    `loss_fn` sees plain arrays at every stage. Its gradients are reduced as the backward pass makes
+    them, and stage-3 shards, among the inputs too, are gathered where they are used.
 
     Example:
         >>> import jax, jax.numpy as jnp, jaxzero, optax
@@ -83,34 +84,29 @@ def train_step(
     Args:
         loss_fn: `loss_fn(params, microbatch, **inputs)`, the mean loss of one device's microbatch.
             If the step is given a key, a third argument is that key folded with the device and the
-            microbatch. `inputs` arrive unsplit, undonated and undifferentiated.
+            microbatch. `inputs` arrive unsharded, undonated and undifferentiated.
         tx: From `jaxzero.zero`. With `reduction="sum"`, losses are summed and not averaged.
         microbatches: The number of pieces of each device's batch, whose gradients are summed in
             float32. The optimizer runs once.
         weight_fn: A microbatch's weight, such as its number of tokens. The step then follows the
             true weighted mean, to which a weight of 0 contributes nothing.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
+        has_state: Whether the input `model_state`, such as batch statistics or RNG counters, passes
+            through the microbatches in turn. `loss_fn` then returns `(loss, model_state)` or
+            `(loss, model_state, aux)`. Floats are averaged over the devices, and stay as they were
+            if the step is skipped. Counters and keys are the first device's.
     """
     wrapped = wrapped_of(tx)
-    require(callable(loss_fn), "loss_fn", loss_fn, "a function of the parameters and a batch")
-    require(is_count(microbatches, 1), "microbatches", microbatches, "a whole number, 1 or more")
-    require(weight_fn is None or callable(weight_fn), "weight_fn", weight_fn, "a function or None")
+    objective = objective_of(loss_fn, weight_fn, microbatches, has_aux, has_state)
     reduction = wrapped.context.reduction
     wanted = '"mean" or "sum" to jaxzero.zero, since train_step takes local gradients'
     require(reduction != "none", "reduction", reduction, wanted)
-    objective = Objective(functools.partial(_loss, loss_fn, has_aux), weight_fn, int(microbatches))
-    return TrainStep(wrapped, objective)
+    step = functools.partial(_step, wrapped, objective)
+    jitted = jax.jit(step, donate_argnums=(0, 1), static_argnums=4)
+    return TrainStep(wrapped.context, objective, jitted)
 
 
-class TrainStep:
-    """A jitted step that first puts its arguments on the mesh, so that it compiles only once."""
-
-    def __init__(self, wrapped: Wrapped, objective: Objective) -> None:
-        self._context, self._microbatches = wrapped.context, objective.microbatches
-        self._jitted = jax.jit(
-            functools.partial(_step, wrapped, objective), donate_argnums=(0, 1), static_argnums=5
-        )
-
+class TrainStep(JittedStep):
     def __call__(
         self,
         params: Params,
@@ -121,14 +117,6 @@ class TrainStep:
     ) -> tuple[Params, OptState, Metrics]:
         return self._jitted(*self._arguments(params, state, batch, key, **inputs))
 
-    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
-        """As for a jitted function. Arguments may be abstract."""
-        return self._jitted.trace(*self._arguments(*args, **kwargs))
-
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """As for a jitted function, to look at the program's memory or HLO."""
-        return self.trace(*args, **kwargs).lower()
-
     def _arguments(
         self,
         params: Params,
@@ -137,15 +125,30 @@ class TrainStep:
         key: jax.Array | None = None,
         **inputs: Any,
     ) -> tuple[Any, ...]:
-        group = locate(self._context)
-        if group.mapped:
-            raise ValueError("train_step maps itself. Call it outside pmap and shard_map.")
-        require_params(params)
-        inputs = as_tree_of_arrays(inputs, mapped=False, pure=True)
+        group = self._locate(params)
+        model_state = _take_model_state(inputs) if self._objective.has_state else None
         params = placed_for(group, state, params)
-        state, key, inputs = onto_mesh(group, (state, key, inputs))
-        batch = split_batch(group, batch, self._microbatches)
-        return params, state, batch, key, inputs, _auto_shardings(group, params)
+        state, model_state = onto_mesh(group, (state, model_state))
+        data = self._data(group, batch, key, inputs)
+        return params, state, data, model_state, _auto_shardings(group, params)
+
+
+def _take_model_state(inputs: dict[str, Any]) -> PyTree:
+    if "model_state" not in inputs:
+        raise TypeError("This step has has_state=True. Call it with model_state=... as a keyword.")
+
+    def as_array(x: Any) -> Any:
+        if is_shard(x) or not (is_array(x) or isinstance(x, int | float)):
+            raise TypeError(
+                f"model_state holds {x!r:.60}, which is not a plain array. Pass what does not "
+                "change as another keyword input."
+            )
+        # A weak type would come back strong, and compile the step again.
+        return (
+            x if is_array(x) and not jax.typeof(x).weak_type else jnp.asarray(x, jnp.result_type(x))
+        )
+
+    return jax.tree.map(as_array, inputs.pop("model_state"), is_leaf=is_shard)
 
 
 def _auto_shardings(group: Group, params: Params) -> tuple[Any, ...]:
@@ -155,35 +158,13 @@ def _auto_shardings(group: Group, params: Params) -> tuple[Any, ...]:
     return tuple(x.sharding if is_concrete(x) else None for x in jax.tree.leaves(params))
 
 
-def _loss(
-    loss_fn: Callable[..., Any],
-    has_aux: bool,
-    params: Params,
-    batch: Batch,
-    key: Any,
-    /,
-    **inputs: Any,
-) -> tuple[jax.Array, Any]:
-    result = loss_fn(params, batch, *([] if key is None else [key]), **inputs)
-    if has_aux != isinstance(result, tuple | list) or (has_aux and len(result) != 2):
-        raise TypeError(
-            f"loss_fn returned a {type(result).__name__} with has_aux={has_aux}. Return the loss "
-            "alone, or (loss, aux) with has_aux=True."
-        )
-    loss, aux = result if has_aux else (result, None)
-    if jnp.shape(loss) != ():
-        raise TypeError(f"loss_fn returned a loss of shape {jnp.shape(loss)}. Return its mean.")
-    return at_least_float32(jnp.asarray(loss)), aux
-
-
 def _step(
     wrapped: Wrapped,
     objective: Objective,
     params: Params,
     state: ZeroState,
-    batch: Batch,
-    key: jax.Array | None,
-    inputs: ExtraArgs,
+    data: Any,
+    model_state: PyTree,
     shardings: tuple[Any, ...],
 ) -> tuple[Params, ZeroState, Metrics]:
     caller, flat = locate(wrapped.context), FlatParams.of(params)
@@ -199,10 +180,12 @@ def _step(
         if needs_grad:
             refuse_fp8_statistic(name)
 
+    needed = [i for i, needs_grad in enumerate(update.needs_grad) if needs_grad]
+    wanted = Wanted([leaf.sharding for leaf in layout.leaves], needed, layout.fusion)
     scale = scale_of(state.zero_scaler)
-    grads, loss, aux = _loss_and_grads(caller, objective, update, flat, scale, batch, key, inputs)
-    extra = [loss] * len(update.extra_is_read)
-    outcome = run_step(caller, update, Gradients(final=grads), state, flat, extra, with_norm=True)
+    results = run_model(caller, objective, wanted, flat, data, scale, model_state)
+    grads, extra = Gradients(final=results.grads), [results.loss] * len(update.extra_is_read)
+    outcome = run_step(caller, update, grads, state, flat, extra, with_norm=True)
 
     params = flat.tree(with_new_leaves(caller, flat, outcome.params))
     if shardings and all(shardings):
@@ -210,53 +193,12 @@ def _step(
         params = jax.lax.with_sharding_constraint(params, pinned)
     scaler = LossScaleState(*outcome.state.zero_scaler or (jnp.float32(1), *[jnp.int32(0)] * 2))
     metrics = Metrics(
-        loss, outcome.grad_norm, outcome.applied, scaler.scale, scaler.consecutive_skips, aux
+        results.loss,
+        outcome.grad_norm,
+        outcome.applied,
+        scaler.scale,
+        scaler.consecutive_skips,
+        results.aux,
+        keep_floats_unless(outcome.applied, model_state, results.model_state),
     )
     return params, outcome.state, metrics
-
-
-def _loss_and_grads(
-    caller: Group,
-    objective: Objective,
-    update: UpdateProgram,
-    params: FlatParams,
-    scale: Any,
-    batch: Batch,
-    key: jax.Array | None,
-    inputs: ExtraArgs,
-) -> tuple[Leaves, jax.Array, PyTree]:
-    """Runs the model on each device's batch. The compiler partitions it over any model axes."""
-    layout, held = update.layout, HeldParams.of(params, update.layout)
-    needed = [i for i, needs_grad in enumerate(update.needs_grad) if needs_grad]
-
-    def on_device(leaves: list[Any], scale: Any, batch: Batch, key: Any, inputs: ExtraArgs) -> Any:
-        loss_fn = functools.partial(objective.loss_fn, **as_given(inputs))
-        bound = dataclasses.replace(objective, loss_fn=loss_fn)
-        group = locate(caller.context)
-        return accumulate(group, bound, params.holding(leaves), layout, needed, scale, batch, key)
-
-    def spec_of(x: Any) -> P:
-        return x.sharding.spec if is_shard(x) else P()
-
-    pairs = zip(params.leaves, layout.leaves, strict=True)
-    leaves: list[Any] = [Shard.of(x.data, leaf.sharding) if is_shard(x) else x for x, leaf in pairs]
-    inputs = jax.tree.map(
-        lambda x: x.resolved(caller) if is_shard(x) else x, inputs, is_leaf=is_shard
-    )
-    if (
-        caller.context.param_specs is not None
-    ):  # The compiler must see these to partition the model.
-        leaves = [
-            x if is_shard(x) else constrain(caller, x, held.specs[i]) for i, x in enumerate(leaves)
-        ]
-    in_specs = (
-        list(held.specs.values()),
-        P(),
-        P(caller.context.data_axes),
-        P(),
-        jax.tree.map(spec_of, inputs, is_leaf=is_shard),
-    )
-    grad_specs = {i: layout.shardings[i].spec for i in update.fused_positions(update.needs_grad)}
-    manual = others(caller.mesh.axis_names, caller.model_axes)
-    arguments = (leaves, scale, batch, key, inputs)
-    return run_mapped(caller, on_device, arguments, in_specs, (grad_specs, P(), P()), manual)

@@ -1,0 +1,172 @@
+"""A function of parameters, traced on plain arrays and run on shards."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import NamedSharding
+
+from jaxzero import _partitioner as partitioner
+from jaxzero._comm.backends import backend_of, bucket_limits
+from jaxzero._comm.buckets import BucketLimits
+from jaxzero._core.compat import vary, varying_axes
+from jaxzero._core.dtypes import cast
+from jaxzero._core.group import Group
+from jaxzero._core.shard import data_of, is_shard
+from jaxzero._core.sharding import Sharding, others, restricted
+from jaxzero._core.types import Leaves, PyTree
+from jaxzero._model.gather import gathered_dtype
+from jaxzero._model.gather_pass import find_sharded
+from jaxzero._model.interpreter import BACKWARD, Interpreter
+from jaxzero._model.reduce_pass import find_summed
+
+# Below this many elements, a bucket is too small to matter to memory.
+_SMALLEST_BUCKET = 2**16
+
+
+class ModelProgram:
+    """`fn(weights, own)`, which returns some gradients by position and then anything else.
+
+    Args:
+        group: The devices, as the caller sees them.
+        fn: It is given each weight as a plain array.
+        weights: Arrays and `Shard`s.
+        shardings: That of each weight's master.
+        own: An example of the arguments that differ between devices, such as a microbatch.
+        reduced: The positions of the gradients to return as shards of sums over the shard axes.
+            The others are returned as each device's own.
+        closes_over_local: Whether traced values that `fn` closes over may differ between devices.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        fn: Callable[[list[Any], PyTree], tuple[Leaves, PyTree]],
+        weights: Sequence[Any],
+        shardings: Sequence[Sharding],
+        own: PyTree = (),
+        reduced: Sequence[int] = (),
+        closes_over_local: bool = False,
+    ) -> None:
+        self._group, self._weights = group, weights
+        views = [_view(group, sharding) for sharding in shardings]
+        avals = [self._aval(x, view) for x, view in zip(weights, views, strict=True)]
+        self._block, self.shapes = partitioner.trace_model(fn, avals, jax.tree.map(jax.typeof, own))
+
+        block, data_axes = self._block, set(group.context.data_axes)
+        arguments = list(zip(block.arguments, weights, shardings, views, strict=False))
+        local = block.arguments[len(weights) :]
+        local += [x for x, _, sharding, _ in arguments if data_axes & set(sharding.model.axes)]
+        local += filter(self._may_be_local, block.captures if closes_over_local else ())
+        axes = [axis for axis in group.manual_axes if axis in data_axes and group.size((axis,)) > 1]
+        varying = partitioner.varying(block, axes, local, by_effects=True) if group.mapped else {}
+
+        given = {
+            x: view.splits for x, weight, _, view in arguments if is_shard(weight) and view.zero
+        }
+        self._sharded = find_sharded(block, given, set(varying))
+        self._positions = sorted(self.shapes[0])
+        self._wanted = [views[i].splits if i in reduced else None for i in self._positions]
+        self._summed = find_summed(
+            block,
+            [*self._wanted, *[None] * (len(block.results) - len(self._wanted))],
+            self._sharded,
+            parts_early=group.stage.shards_params,
+        )
+
+    def __call__(
+        self,
+        own: PyTree = (),
+        totals: Mapping[int, jax.Array] | None = None,
+        before_sum: Callable[[jax.Array], jax.Array] = lambda x: x,
+    ) -> tuple[Leaves, PyTree]:
+        """The results of `fn`. A reduced gradient is added to its total, if it has one."""
+        limits = bucket_limits(self._group)
+        interpreter = Interpreter(
+            self._group, self._sharded, self._summed, self._flat_limits(limits), limits, before_sum
+        )
+        arguments = [*map(self._array, self._weights), *jax.tree.leaves(own)]
+        by_result = {self._positions.index(i): x for i, x in (totals or {}).items()}
+        results = interpreter.run(self._block, arguments, self._wanted, by_result)
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), map(jnp.asarray, results))
+
+    def order_of_arrival(self, positions: Sequence[int]) -> list[int]:
+        """`positions`, in the order in which the backward pass finishes their gradients."""
+        made_at = {x: when for when, op in enumerate(self._block.ops) for x in op.outputs}
+        results = dict(zip(self._positions, self._block.results, strict=False))
+        return sorted(positions, key=lambda i: made_at.get(results[i], -1))
+
+    def _array(self, weight: Any) -> jax.Array:
+        x = cast(weight.data, gathered_dtype(weight)) if is_shard(weight) else weight
+        return vary(x, self._group.context.data_axes) if self._group.mapped else x
+
+    def _aval(self, weight: Any, view: Sharding) -> Any:
+        """The type of a weight once it is gathered. Each device takes its own gradient at it."""
+        aval = jax.typeof(self._array(weight))
+        if not is_shard(weight):
+            return aval
+        mesh = aval.sharding.mesh
+        spec = restricted(view.model.spec, mesh.explicit_axes)
+        return aval.update(shape=view.shape, sharding=NamedSharding(mesh, spec))
+
+    def _may_be_local(self, value: partitioner.Value) -> bool:
+        x = value.constant
+        is_typed_as_same = self._group.is_checked() and not varying_axes(x)
+        return isinstance(x, jax.core.Tracer) and not is_typed_as_same
+
+    def _flat_limits(self, limits: BucketLimits) -> BucketLimits:
+        """Outside a loop a bucket could take the whole model, so it is kept well below a shard."""
+        sharded = sum(x.size for x in self._block.arguments if x in self._sharded.splits)
+        if not sharded:
+            return limits
+        most = max(sharded // (4 * self._group.n), _SMALLEST_BUCKET)
+        most = min(most, limits.bucket, backend_of(self._group).auto_limits.bucket)
+        return BucketLimits(bucket=most, leaf=min(most, limits.leaf))
+
+
+def gradients(
+    loss: Callable[[Leaves], tuple[jax.Array, PyTree]], at: Leaves
+) -> tuple[Leaves, PyTree]:
+    """As `jax.grad` with `has_aux`, and marks where the backward pass starts."""
+    value, pull_back, aux = jax.vjp(loss, at, has_aux=True)
+    (grads,) = pull_back(checkpoint_name(jnp.ones_like(value), BACKWARD))
+    return grads, aux
+
+
+def shards_in(group: Group, name: str, tree: PyTree) -> tuple[list[Any], Callable[..., PyTree]]:
+    """The `Shard`s of `tree`, and a function from their plain arrays to `tree` with those."""
+    pairs, treedef = jax.tree.flatten_with_path(tree, is_leaf=is_shard)
+    for path, x in pairs:
+        if is_shard(x):
+            x.check_held_by(group, f"{name}{jax.tree_util.keystr(path)}")
+
+    def rebuild(arrays: Sequence[jax.Array]) -> PyTree:
+        found = iter(arrays)
+        return jax.tree.unflatten(treedef, [next(found) if is_shard(x) else x for _, x in pairs])
+
+    return [x.holding(_no_tangent(data_of(x))) for _, x in pairs if is_shard(x)], rebuild
+
+
+@jax.custom_jvp
+def _no_tangent(x: jax.Array) -> jax.Array:
+    """A gather of bits has a derivative of zero, which must not pass for the true one."""
+    return x
+
+
+@_no_tangent.defjvp
+def _refuse_tangent(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(
+        "JAX cannot differentiate with respect to the shards that tx.gather_on_use or "
+        "tx.value_and_grad is given. Use tx.value_and_grad itself, or tx.gather under jax.grad."
+    )
+
+
+def _view(group: Group, sharding: Sharding) -> Sharding:
+    """`sharding` as a model sees it here, without the model's splits that are manual already."""
+    splits = []
+    for split in group.resolve(sharding).splits:
+        axes = split.axes if split.by_zero else others(split.axes, group.manual_axes)
+        splits += [split._replace(axes=axes, n=group.size(axes))] * bool(axes)
+    return Sharding(group.local_shape(sharding.model), tuple(sorted(splits)))

@@ -1,0 +1,137 @@
+"""How the losses, `aux` and model states of devices and microbatches are combined.
+
+A microbatch's weight is relative to the mean weight, or `None` if all count alike.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import keystr
+
+from jaxzero import _comm as comm
+from jaxzero._core.dtypes import at_least_float32, dtype_of, is_key, is_trainable
+from jaxzero._core.group import Group
+from jaxzero._core.mapping import unsharded_along
+from jaxzero._core.types import Batch, KeyPath, PyTree
+
+Weight = jax.Array | None
+
+
+def weights_of(
+    group: Group, weight_fn: Callable[[Batch], Any] | None, microbatches: Batch, count: int
+) -> tuple[Weight, Any]:
+    """Each microbatch's weight over the mean, which leaves float16 its range; and their sum."""
+    pieces = count * group.workers
+    if weight_fn is None:
+        return None, pieces
+    weights = lax.map(weight_fn, microbatches)
+    if getattr(weights, "ndim", None) != 1:
+        raise ValueError(
+            "weight_fn must return one number for a microbatch, such as mask.sum(), and not an "
+            "array or a tree."
+        )
+    weights = weights.astype(jnp.result_type(float))  # Float64 where that is enabled.
+    total = lax.psum(weights.sum(), group.context.data_axes)
+    return jnp.where(total == 0, 0, weights * pieces / total), total
+
+
+def times(x: jax.Array, factor: Any) -> jax.Array:
+    """The product in the dtype of `x`, whatever JAX's rules of promotion are set to."""
+    return x * jnp.asarray(factor, x.dtype)
+
+
+def unless_weightless(weight: Weight, grad: jax.Array) -> jax.Array:
+    """`grad` without the NaN of a mean over no tokens, which a weight of zero does not cancel.
+
+    The rest stays: a collective in the loss sends other devices' gradients through this one.
+    """
+    return grad if weight is None else jnp.where((weight != 0) | ~jnp.isnan(grad), grad, 0)
+
+
+def weighted(results: PyTree, weight: Weight) -> PyTree:
+    """What one microbatch adds to the sums of its loss and its `aux`."""
+
+    def term(path: KeyPath, x: jax.Array) -> jax.Array:
+        if is_key(x.dtype):
+            raise TypeError(
+                f"aux{keystr(path[1:])} is a random key, which can be neither averaged nor summed. "
+                "Pass a new key to each step, or keep it in the model's state with has_state=True."
+            )
+        x = unsharded_along(x)
+        if not is_trainable(x.dtype):
+            return x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
+        x = at_least_float32(x)
+        return x if weight is None else jnp.where(weight == 0, 0, times(x, weight))
+
+    return jax.tree.map_with_path(term, results)
+
+
+def combine(group: Group, sums: PyTree, like: PyTree, pieces: int) -> PyTree:
+    """From each device's `sums`, the means of the floats and the sums of the integers."""
+    return jax.tree.map(
+        lambda x, like: (x / pieces).astype(like.dtype) if is_trainable(x.dtype) else x,
+        _sum_over_devices(group, sums),
+        like,
+    )
+
+
+def check_state(old: PyTree, new: PyTree) -> None:
+    """Refuses a model state that a microbatch changes in more than its values."""
+
+    def described(tree: PyTree) -> dict[str, str]:
+        pairs = jax.tree.leaves_with_path(tree)
+        return {keystr(path): f"{dtype_of(x)}{list(jnp.shape(x))}" for path, x in pairs}
+
+    before, after = described(old), described(new)
+    changed = (name for name in before | after if before.get(name) != after.get(name))
+    name = next(changed, None if len({*map(jax.tree.structure, (old, new))}) == 1 else "")
+    if name is not None:
+        raise TypeError(
+            f"model_state{name} went into loss_fn as {before.get(name, 'one structure')}, and came "
+            f"back as {after.get(name, 'another')}. Return a tree like the one that was given."
+        )
+
+
+def next_state(weight: Weight, old: PyTree, new: PyTree) -> PyTree:
+    """A microbatch of no weight is padding, so its statistics are dropped."""
+    return new if weight is None else keep_floats_unless(weight != 0, old, new)
+
+
+def keep_floats_unless(condition: jax.Array, old: PyTree, new: PyTree) -> PyTree:
+    """Counters and keys always advance, or the same random numbers would be drawn again."""
+
+    def choose(old: jax.Array, new: jax.Array) -> jax.Array:
+        return jnp.where(condition, new, old) if is_trainable(new.dtype) else new
+
+    return jax.tree.map(choose, old, new)
+
+
+def combine_states(group: Group, weights: Weight, old: PyTree, new: PyTree) -> PyTree:
+    """Floats are averaged with the devices' weights. All else is the first device's."""
+    share = (1 if weights is None else weights.mean()) / group.workers
+    is_first = lax.axis_index(group.context.data_axes) == 0
+
+    def terms(old: jax.Array, new: jax.Array) -> tuple[jax.Array, ...]:
+        if not is_trainable(new.dtype):
+            words = unsharded_along(jax.random.key_data(new) if is_key(new.dtype) else new)
+            return (jnp.where(is_first, words, jnp.zeros((), words.dtype)),)
+        part = jnp.where(share == 0, 0, times(at_least_float32(new), share))
+        return unsharded_along(part), unsharded_along(new != old)
+
+    def result(old: jax.Array, sums: tuple[jax.Array, ...]) -> jax.Array:
+        if is_trainable(old.dtype):  # A value that no device changed keeps every bit.
+            return jnp.where(sums[1], sums[0].astype(old.dtype), old)
+        if is_key(old.dtype):
+            return jax.random.wrap_key_data(sums[0], impl=jax.random.key_impl(old))
+        return sums[0]
+
+    return jax.tree.map(result, old, _sum_over_devices(group, jax.tree.map(terms, old, new)))
+
+
+def _sum_over_devices(group: Group, tree: PyTree) -> PyTree:
+    leaves, treedef = jax.tree.flatten(tree)
+    sums = comm.all_reduce(group, dict(enumerate(leaves)), group.context.data_axes)
+    return jax.tree.unflatten(treedef, list(sums.values()))

@@ -1,0 +1,163 @@
+"""Random losses have one device's gradient at every stage, with no edits."""
+
+import os
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from harness import assert_close, mesh_of, over_microbatches, random_tree, tmap
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxzero
+
+LOSSES = int(os.environ.get("JAXZERO_LOSSES", 10))
+
+
+def shapes_for(width, layers):
+    return {
+        "square": (width, width),
+        "stack": (layers, width, width),
+        "middle": (width, layers, width),
+        "biases": (layers, width),
+        "table": (7, width),
+        "gain": (),
+    }
+
+
+@jax.custom_vjp
+def doubled_gradient(x, w):
+    return x @ w
+
+
+doubled_gradient.defvjp(lambda x, w: (x @ w, (x, w)), lambda s, g: (g @ s[1].T, 2 * s[0].T @ g))
+
+
+def matrix(rng, p, tokens):
+    """One square weight, by some route."""
+    return rng.choice(
+        [
+            lambda: p["square"],
+            lambda: p["square"].T,
+            lambda: p["stack"][-1],
+            lambda: p["middle"][:, 0],
+            lambda: p["stack"][tokens[0] % len(p["stack"])],
+            lambda: p["square"] * p["gain"] + p["stack"].mean(0),
+            lambda: p["square"] / jnp.linalg.norm(p["square"]),
+            lambda: lax.stop_gradient(p["square"]),
+            lambda: p["square"].astype(jnp.float64).astype(jnp.float32),
+            lambda: p["table"].T @ p["table"],
+        ]
+    )()
+
+
+def scanned(rng, p, x, tokens, depth):
+    inner, stack = rng.random(), rng.choice([p["stack"], jnp.moveaxis(p["middle"], 1, 0)])
+    shared = rng.random() < 0.5
+
+    def layer(x, weights):
+        w, b = weights
+        x = jnp.tanh(x @ w + b)
+        return block(
+            random.Random(inner), {**p, "square": p["square"] if shared else w}, x, tokens, depth
+        ), x.mean()
+
+    layer = rng.choice([layer, jax.checkpoint(layer)])
+    options = {"reverse": rng.random() < 0.3, "unroll": rng.choice([1, 1, 2])}
+    x, means = lax.scan(layer, x, (stack, p["biases"]), **options)
+    return x + means.sum()
+
+
+def branched(rng, p, x, tokens, depth):
+    chooser, seeds = rng.choice([x.sum(), p["gain"]]), (rng.random(), rng.random())
+    branches = [lambda s=s: block(random.Random(s), p, x, tokens, depth) for s in seeds]
+    return lax.cond(chooser > 0, *branches)
+
+
+def wrapped(rng, p, x, tokens, depth):
+    saves_products = lambda fn: jax.checkpoint(fn, policy=jax.checkpoint_policies.dots_saveable)  # noqa: E731
+    wrap, seed = rng.choice([jax.jit, jax.checkpoint, saves_products]), rng.random()
+    return wrap(lambda p, x: block(random.Random(seed), p, x, tokens, depth))(p, x)
+
+
+def unrolled(rng, p, x, tokens, depth):
+    for i, b in enumerate(p["biases"]):
+        x = jnp.tanh(x @ p["stack"][i] + b)
+    return x
+
+
+def block(rng, p, x, tokens, depth):
+    simple = [
+        lambda: jnp.tanh(x @ matrix(rng, p, tokens)),
+        lambda: x + doubled_gradient(x, matrix(rng, p, tokens)),
+        lambda: x + p["table"][tokens],
+        lambda: jax.vmap(lambda w: jnp.sin(x @ w))(p["stack"]).mean(0),
+        lambda: x * (1 + (p["stack"] ** 2).mean()),
+        lambda: lax.fori_loop(0, 2, lambda i, x: jnp.tanh(x @ p["stack"][i]), x),
+    ]
+    if depth and rng.random() < 0.7:
+        return rng.choice([scanned, scanned, branched, wrapped, unrolled])(
+            rng, p, x, tokens, depth - 1
+        )
+    return rng.choice(simple)()
+
+
+def random_loss(seed):
+    def loss(params, batch):
+        rng, (x, tokens) = random.Random(seed), batch
+        for _ in range(3):
+            x = block(rng, params, x, tokens, depth=2)
+        return jnp.mean(x**2) + rng.choice([0, 0.1]) * optax.tree.norm(params, squared=True)
+
+    return loss
+
+
+def by_hand(tx, loss, params, check):
+    def step(params, state, batch):
+        value, grads = tx.value_and_grad(loss)(params, batch)
+        return *tx.step(grads, state, params), lax.pmean(value, tx.context.data_axes)
+
+    specs = tx.partition_specs((params, jax.eval_shape(tx.init, params)))
+    in_specs, out_specs = (*specs, P(tx.context.data_axes)), (*specs, P())
+    mesh = tx.context.mesh
+    return jax.jit(
+        jax.shard_map(step, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=check)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
+@pytest.mark.parametrize("seed", range(LOSSES))
+def test_a_random_loss(seed):
+    rng = random.Random(-seed)
+    width, layers = rng.choice([(4, 4), (6, 2), (5, 3), (2, 4)])
+    params = tmap(lambda x: x / 2, random_tree(shapes_for(width, layers), seed=seed))
+    batch = random_tree({"x": (16, width)})["x"], np.random.default_rng(seed).integers(7, size=16)
+    sizes, settings = rng.choice(
+        [
+            ({"data": 4}, {}),
+            ({"data": 4}, {"transport": "all_to_all", "group_bucket_size": 30}),
+            ({"pod": 2, "data": 2}, {"replica_axis": "pod", "group_bucket_size": 0}),
+            ({"data": 4, "model": 2}, {}),
+        ]
+    )
+    is_manual = "model" not in sizes and rng.random() < 0.4
+    if "model" in sizes and width % 2 == 0:
+        split = {"square": P("model"), "stack": P(None, None, "model"), "biases": P(None, "model")}
+        settings["param_specs"] = dict.fromkeys(params) | split
+    loss, mesh, microbatches = random_loss(seed), mesh_of(**sizes), 1 if is_manual else 1 + seed % 2
+    value, grads = over_microbatches(loss, params, batch, 4 * microbatches)
+    for stage in (1, 2, 3) if seed % 3 == 0 else (2, 3):
+        tx = jaxzero.zero(optax.sgd(1), "data", mesh=mesh, stage=stage, **settings)
+        shards = tx.shard_params(params)
+        if is_manual:
+            placed = jax.device_put(batch, NamedSharding(mesh, P(tx.context.data_axes)))
+            new, _, ours = by_hand(tx, loss, shards, check=False)(shards, tx.init(shards), placed)
+        else:
+            step = jaxzero.train_step(loss, tx, microbatches=microbatches)
+            new, _, metrics = step(shards, tx.init(shards), batch)
+            ours = metrics.loss
+        assert_close((ours, tx.gather(new)), (value, tmap(jnp.subtract, params, grads)), 2e-4)
