@@ -38,6 +38,7 @@ bench-compile: .venv-bench/ready .venv-gpu/ready .venv-tpu/ready
 	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.compile step v5e-64
 	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.compile step v5p-8
 	.venv-gpu/bin/python -m benchmarks.compile llama h100-8
+	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.compile llama v5p-8 --only layers=scanned
 	.venv-bench/bin/python -m benchmarks.compile memory cpu-8
 	.venv-gpu/bin/python -m benchmarks.compile memory h100-8
 	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.compile memory v5e-8

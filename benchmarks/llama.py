@@ -1,11 +1,16 @@
 """A whole training step of Llama 3 8B, under jaxzero and under `jit` with sharding annotations.
 
-The weights are bf16, the layers are scanned with a remat each, and the optimizer is clipped AdamW.
+The model knows nothing of jaxzero. The weights are bf16, the layers have a remat each and are
+scanned or in a list, and the optimizer is clipped AdamW.
 Each device along the data axis gets one sequence of 2,048 tokens.
 """
 
+import collections
 import dataclasses
+import functools
+import itertools
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +39,7 @@ class Llama:
     hidden: int = 14336
     kv_width: int = 1024
     vocabulary: int = 128256
+    scanned: bool = True
 
     def shapes(self) -> dict[str, Any]:
         width, hidden = self.width, self.hidden
@@ -50,20 +56,23 @@ class Llama:
             "norm": (width,),
         }
         stacked = {name: (self.layers, *shape) for name, shape in layer.items()}
-        return {**_bf16(outer), "layers": _bf16(stacked)}
+        layers = _bf16(stacked) if self.scanned else [_bf16(layer)] * self.layers
+        return {**_bf16(outer), "layers": layers}
 
 
 def _bf16(shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
     return {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in shapes.items()}
 
 
-def specs(data: str | None, model: str | None) -> dict[str, Any]:
+def specs(shapes: Any, data: str | None, model: str | None) -> dict[str, Any]:
     """Megatron's tensor parallelism over `model`, and each matrix's other dimension over `data`."""
-    layers = {
+    layers: Any = {
         **dict.fromkeys(["norm1", "norm2"], P()),
         **dict.fromkeys(["q", "k", "v", "gate", "up"], P(None, data, model)),
         **dict.fromkeys(["o", "down"], P(None, model, data)),
     }
+    if isinstance(shapes["layers"], list):
+        layers = [{name: P(*spec[1:]) for name, spec in layers.items()}] * len(shapes["layers"])
     return {"embed": P(model, data), "head": P(data, model), "norm": P(), "layers": layers}
 
 
@@ -89,20 +98,27 @@ def loss(params: Any, rows: jax.Array, wrap: Wrap = jax.checkpoint) -> jax.Array
         return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
 
     x = wrap(lambda table, tokens: table[tokens])(params["embed"], rows[:, :-1])
-    x, _ = lax.scan(lambda x, p: (wrap(_layer)(p, x), None), x, params["layers"])
+    if isinstance(params["layers"], list):
+        for p in params["layers"]:
+            x = wrap(_layer)(p, x)
+    else:
+        x, _ = lax.scan(lambda x, p: (wrap(_layer)(p, x), None), x, params["layers"])
     return wrap(head)({name: params[name] for name in ("norm", "head")}, x)
 
 
 def annotated(mesh: Mesh, shapes: Any, stage: int) -> tuple[Any, Any]:
     """The step and its abstract arguments. The compiler chooses to sum gradients in bf16."""
     model = "model" if "model" in mesh.shape else None
-    sharded, replicated = peers.on(mesh, specs("data", model)), peers.on(mesh, P())
+    sharded, replicated = peers.on(mesh, specs(shapes, "data", model)), peers.on(mesh, P())
     masters = jax.eval_shape(lambda p: optax.tree.cast(p, jnp.float32), shapes)
     inner = jax.eval_shape(OPTIMIZER.init, masters)
     of_inner = optax.tree.map_params(
         OPTIMIZER, lambda _, s: s, inner, sharded, transform_non_params=lambda _: replicated
     )
-    shardings = (sharded if stage == 3 else peers.on(mesh, specs(None, model)), (sharded, of_inner))
+    shardings = (
+        sharded if stage == 3 else peers.on(mesh, specs(shapes, None, model)),
+        (sharded, of_inner),
+    )
 
     def pin(x: jax.Array) -> jax.Array:
         return lax.with_sharding_constraint(x, peers.on(mesh, P("data"))) if x.ndim else x
@@ -122,7 +138,7 @@ def annotated(mesh: Mesh, shapes: Any, stage: int) -> tuple[Any, Any]:
 
 
 def with_jaxzero(mesh: Mesh, shapes: Any, stage: int, **settings: Any) -> tuple[Any, Any]:
-    model = specs(None, "model") if "model" in mesh.shape else None
+    model = specs(shapes, None, "model") if "model" in mesh.shape else None
     tx = jaxzero.zero(
         OPTIMIZER,
         "data",
@@ -132,13 +148,17 @@ def with_jaxzero(mesh: Mesh, shapes: Any, stage: int, **settings: Any) -> tuple[
         param_specs=model,
         **settings,
     )
-    params = tx.shard_params(shapes, stacked={name: name == "layers" for name in shapes})
+    params = tx.shard_params(shapes)
     arguments = params, jax.eval_shape(tx.init, params)
-    step = jaxzero.train_step(lambda params, rows: loss(params, rows, tx.layer), tx)
+    step = jaxzero.train_step(loss, tx)
     return step, peers.abstract(arguments, tx.shardings(arguments))
 
 
-STEPS = {"jit": annotated, "jaxzero": with_jaxzero}
+STEPS = {
+    "jit": annotated,
+    "float32": with_jaxzero,
+    "bfloat16": functools.partial(with_jaxzero, reduce_dtype=jnp.bfloat16),
+}
 
 
 def compiled(mesh: Mesh, step: Any, arguments: Any) -> Any:
@@ -148,17 +168,32 @@ def compiled(mesh: Mesh, step: Any, arguments: Any) -> Any:
 
 
 def memory(devices: Mesh, only: list[str]) -> str:
-    """GB on a device. `only` keeps the rows whose labels hold all of its words."""
+    """GB on a device, for `jit` and for jaxzero with each `reduce_dtype`.
+
+    `only` has words of the labels. Of each kind, such as `stage=`, a row must have one of them.
+    """
     meshes = {"8": devices, "2x4": Mesh(np.reshape(devices.devices, (2, 4)), ("data", "model"))}
-    rows = [["GB on a device", "parameters and state", "peak"]]
-    for layout, mesh in meshes.items():
-        for stage in (2, 3):
-            for name, make in STEPS.items():
-                label = f"mesh={layout} stage={stage} {name}"
-                if set(only) <= set(label.split()):
-                    program = compiled(mesh, *make(mesh, Llama().shapes(), stage))
-                    held = program.memory_analysis().argument_size_in_bytes
-                    peak = peers.memory_of(program)["peak_bytes"]
-                    rows.append([label, f"{held / 1e9:.2f}", f"{peak / 1e9:.2f}"])
-                    print(rows[-1], file=sys.stderr)
+    forms = {
+        "scanned": Llama(),
+        "list": Llama(scanned=False),
+        "list-of-8": Llama(layers=8, scanned=False),
+    }
+    chosen = collections.defaultdict(list)
+    for word in only:
+        kind, _, value = word.partition("=")
+        chosen[kind].append(value)
+    rows = [["GB on a device", "parameters and state", "peak", "seconds to trace and compile"]]
+    for form, layout, stage, name in itertools.product(forms, meshes, "23", STEPS):
+        label = {"layers": form, "mesh": layout, "stage": stage, "step": name}
+        if all(label[kind] in values for kind, values in chosen.items()):
+            started, mesh = time.perf_counter(), meshes[layout]
+            program = compiled(mesh, *STEPS[name](mesh, forms[form].shapes(), int(stage)))
+            seconds, held = (
+                time.perf_counter() - started,
+                program.memory_analysis().argument_size_in_bytes,
+            )
+            peak = peers.memory_of(program)["peak_bytes"]
+            text = " ".join(map("=".join, label.items()))
+            rows.append([text, f"{held / 1e9:.2f}", f"{peak / 1e9:.2f}", f"{seconds:.0f}"])
+            print(rows[-1], file=sys.stderr)
     return markdown(rows)

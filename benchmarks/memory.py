@@ -48,7 +48,7 @@ def block(p: Any, x: jax.Array) -> jax.Array:
 
 
 def loss_of(layer: Callable[..., Any], params: Any, rows: jax.Array) -> jax.Array:
-    """`layer` wraps each part: in a remat, and where parameters are sharded in a gather too."""
+    """`layer` wraps each part in a remat."""
 
     def embed(p: Any, tokens: jax.Array) -> jax.Array:
         return p["tokens"][tokens] + p["positions"][: tokens.shape[1]]
@@ -114,11 +114,10 @@ def fully_sharded(mesh: Mesh, shapes: Any) -> tuple[Any, Any]:
 
 def staged(mesh: Mesh, shapes: Any, **settings: Any) -> tuple[Any, Any]:
     tx = jaxzero.zero(peers.OPTIMIZER, "data", mesh=mesh, **settings)
-    stacked = {name: name == "blocks" and isinstance(part, dict) for name, part in shapes.items()}
-    params = tx.shard_params(shapes, stacked=stacked)
+    params = tx.shard_params(shapes)
     arguments = (params, jax.eval_shape(tx.init, params))
     step = jaxzero.train_step(
-        lambda p, rows: loss_of(tx.layer, p, rows), tx, microbatches=MICROBATCHES
+        lambda p, rows: loss_of(jax.checkpoint, p, rows), tx, microbatches=MICROBATCHES
     )
     return step, peers.abstract(arguments, peers.on(mesh, tx.partition_specs(arguments)))
 
