@@ -116,9 +116,11 @@ class _Cpu(Backend):
 
     def sum_by_all_to_all(self, x: jax.Array, split: Split, dtype: DType) -> jax.Array:
         # A reduction over a leading dimension is several times slower than these additions.
-        rows = lax.all_to_all(as_bits(x), split.axes, split.dim, split.dim, tiled=True)
-        terms = (from_bits(row, x.dtype) for row in jnp.split(rows, split.n, split.dim))
-        return functools.reduce(jnp.add, (term.astype(dtype) for term in terms))
+        # The split is on the first dimension. Unless it is flat, XLA may give a part that is all
+        # padding another layout than the others, and fail.
+        rows = lax.all_to_all(as_bits(x).reshape(-1), split.axes, 0, 0, tiled=True)
+        terms = (from_bits(row, x.dtype).astype(dtype) for row in jnp.split(rows, split.n))
+        return functools.reduce(jnp.add, terms).reshape(-1, *x.shape[1:])
 
     def after(self, x: PyTree, earlier: PyTree) -> tuple[PyTree, PyTree]:
         if jax.__version_info__ >= (0, 11):

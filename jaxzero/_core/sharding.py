@@ -175,11 +175,8 @@ def with_zero_split(model: Sharding, axes: Axes, n: int, first_dim: int = 0) -> 
     def cost(dim: int) -> tuple[Fraction, bool, bool]:
         length, longest = model.shape[dim], max(model.shape)
         is_short = length < longest if len(block) > 2 else 8 * length <= longest
-        return (
-            Fraction(-block[dim] % n, block[dim]),
-            is_short and length <= MOST_LAYERS,
-            dim in taken,
-        )
+        waste = Fraction(-block[dim] % n, block[dim])
+        return waste, not waste and is_short and length <= MOST_LAYERS, dim in taken
 
     dim = min(dims, key=cost)
     return Sharding(model.shape, (*model.splits, Split(True, axes, n, dim)))
