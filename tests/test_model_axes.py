@@ -291,8 +291,11 @@ def deep_step(stage, explicit=False, **settings):
 
 
 @pytest.mark.parametrize("explicit", [False, True])
-def test_no_matrix_is_ever_whole_and_stage_3_does_the_work_of_stage_2(explicit):
+def test_no_matrix_is_ever_whole_and_stage_3_does_the_work_of_stage_2(explicit, request):
     needs_cpu()
+    if explicit and jax.__version_info__ < (0, 11):
+        reason = "That JAX gathers an operand's Explicit axes as it enters a partial shard_map."
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     steps = [deep_step(stage, explicit, group_bucket_size=0) for stage in (1, 2, 3)]
     products = []
     for compiled in steps:
