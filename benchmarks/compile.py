@@ -4,19 +4,16 @@ Each target needs its own environment, which `make bench-compile` sets up. It pr
 """
 
 import argparse
-import collections
-import math
 import os
-import re
 import sys
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from benchmarks import llama, memory, peers
+from benchmarks import hlo, llama, memory, peers
+from benchmarks.estimate import Fabric
 from benchmarks.tables import markdown
 from benchmarks.trees import gpt_shapes
 
@@ -68,65 +65,31 @@ def mesh_for(target: str) -> Mesh:
     return Mesh(np.array(devices), ("data",))
 
 
-def traffic(hlo: str, n: int) -> dict[str, dict[Any, tuple[str, int]]]:
-    """By kind, the dtype and whole-buffer bytes of each collective in compiled HLO."""
-    found: dict[str, dict[Any, tuple[str, int]]] = collections.defaultdict(dict)
-    pattern = r"= (\(.*?\)|\S+) (all-reduce|reduce-scatter|all-gather|all-to-all)(-start)?\("
-    computation = ""
-    for number, line in enumerate(hlo.splitlines()):
-        computation = line if line.endswith("{") else computation
-        if not (match := re.search(pattern, line)):
-            continue
-        arrays = re.findall(r"([a-z]+(\d+))\[([\d,]*)\]", match[1])
-        kind = match[2]
-        if match[3] and kind != "all-reduce":  # It returns its operands too, and those come first.
-            arrays = [array for array in arrays if array[2]]
-            arrays = arrays[len(arrays) // 2 :]
-        nbytes = sum(
-            int(bits) // 8 * math.prod(map(int, filter(None, dims.split(","))))
-            for _, bits, dims in arrays
-        )
-        nbytes *= n if kind == "reduce-scatter" else 1
-        if kind == "all-reduce" and "all-reduce-scatter" in computation:
-            kind = "reduce-scatter"  # How the TPU compiler writes a real one.
-        # It also repeats an overlapped collective in each of the fusions that advance it.
-        chain = re.search(r'chain_id="(\d+)"', line)
-        found[kind][chain[1] if chain else number] = (arrays[0][0], nbytes)
-    return found
-
-
 def optimizer_step(mesh: Mesh, only: list[str]) -> str:
-    kinds = ["reduce-scatter", "all-to-all", "all-reduce", "all-gather"]
-    rows = [["", "temporary MB", *kinds, "gathered as", "wire MB"]]
-    for name in only or ["jit with annotations", peers.AUTO, peers.WIRE16, peers.DEFAULT]:
+    kinds = ["reduce-scatter", "all-to-all", "all-reduce", "all-gather", "collective-permute"]
+    rows = [["MB on a device", "temporary", *kinds, "sent", "sent x links"]]
+    for name in only or ["jit with annotations", *peers.OURS]:
         peer = peers.PEERS[name](mesh, GPT_1_3B)
         arguments = (
             *peers.abstract_arguments(peer, mesh, GPT_1_3B),
             peers.stacked_shapes(mesh, GPT_1_3B),
         )
         compiled = peer.step.lower(*arguments).compile()
-        found = traffic(compiled.as_text(), mesh.size)
-        nbytes = {kind: sum(size for _, size in found[kind].values()) for kind in kinds}
-        wire = (sum(nbytes.values()) + nbytes["all-reduce"]) * (1 - 1 / mesh.size)
-        rows.append(
-            [
-                name,
-                f"{peers.memory_of(compiled)['temporary_bytes'] / 1e6:,.0f}",
-                *(
-                    f"{len(found[k])} ({nbytes[k] / 1e6:,.0f} MB)" if found[k] else ""
-                    for k in kinds
-                ),
-                ", ".join(sorted({dtype for dtype, _ in found["all-gather"].values()})),
-                f"{wire / 1e6:,.0f}",
-            ]
-        )
+        transfers = hlo.transfers(compiled.as_text(), Fabric.of(mesh).coords or mesh.size)
+        nbytes = [
+            peers.memory_of(compiled)["temporary_bytes"],
+            *(sum(x.nbytes for x in transfers if x.kind == kind) for kind in kinds),
+            sum(x.nbytes for x in transfers),
+            sum(x.nbytes * x.links for x in transfers),
+        ]
+        rows.append([name, *(f"{x / 1e6:,.0f}" for x in nbytes)])
         print(rows[-1], file=sys.stderr)
     return markdown(rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    reports = {"step": optimizer_step, "memory": memory.peaks, "llama": llama.memory}
+    reports = {"step": optimizer_step, "memory": memory.peaks, "llama": llama.compare}
     parser.add_argument(
         "what", choices=reports, help="the optimizer's step, or a whole one of a GPT or of Llama 8B"
     )

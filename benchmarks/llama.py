@@ -23,7 +23,8 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxzero
-from benchmarks import peers
+from benchmarks import hlo, peers
+from benchmarks.estimate import Fabric
 from benchmarks.tables import markdown
 
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
@@ -58,6 +59,12 @@ class Llama:
         stacked = {name: (self.layers, *shape) for name, shape in layer.items()}
         layers = _bf16(stacked) if self.scanned else [_bf16(layer)] * self.layers
         return {**_bf16(outer), "layers": layers}
+
+    def flops(self, tokens: int) -> int:
+        """Of the products for one sequence: forward, again for the remat, and two backward."""
+        weights = self.width * (2 * self.width + 2 * self.kv_width + 3 * self.hidden)
+        layer = weights + 2 * tokens * self.width
+        return 4 * 2 * tokens * (self.layers * layer + self.width * self.vocabulary)
 
 
 def _bf16(shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
@@ -167,12 +174,14 @@ def compiled(mesh: Mesh, step: Any, arguments: Any) -> Any:
     return step.lower(*arguments, rows).compile()
 
 
-def memory(devices: Mesh, only: list[str]) -> str:
-    """GB on a device, for `jit` and for jaxzero with each `reduce_dtype`.
+def compare(devices: Mesh, only: list[str]) -> str:
+    """One device's memory and traffic, for `jit` and for jaxzero with each `reduce_dtype`.
 
     `only` has words of the labels. Of each kind, such as `stage=`, a row must have one of them.
     """
-    meshes = {"8": devices, "2x4": Mesh(np.reshape(devices.devices, (2, 4)), ("data", "model"))}
+    meshes = {str(devices.size): devices}
+    if devices.size == 8:
+        meshes["2x4"] = Mesh(np.reshape(devices.devices, (2, 4)), ("data", "model"))
     forms = {
         "scanned": Llama(),
         "list": Llama(scanned=False),
@@ -182,18 +191,25 @@ def memory(devices: Mesh, only: list[str]) -> str:
     for word in only:
         kind, _, value = word.partition("=")
         chosen[kind].append(value)
-    rows = [["GB on a device", "parameters and state", "peak", "seconds to trace and compile"]]
+    fabric = Fabric.of(devices)
+    sizes = ["parameters and state", "peak", "sent", "exposed", "sent x links"]
+    rows = [["GB on a device", *sizes, "estimated ms", "seconds to trace and compile"]]
     for form, layout, stage, name in itertools.product(forms, meshes, "23", STEPS):
         label = {"layers": form, "mesh": layout, "stage": stage, "step": name}
         if all(label[kind] in values for kind, values in chosen.items()):
-            started, mesh = time.perf_counter(), meshes[layout]
-            program = compiled(mesh, *STEPS[name](mesh, forms[form].shapes(), int(stage)))
-            seconds, held = (
-                time.perf_counter() - started,
+            started, mesh, model = time.perf_counter(), meshes[layout], forms[form]
+            program = compiled(mesh, *STEPS[name](mesh, model.shapes(), int(stage)))
+            seconds = time.perf_counter() - started
+            transfers = hlo.transfers(program.as_text(), fabric.coords or mesh.size)
+            nbytes = [
                 program.memory_analysis().argument_size_in_bytes,
-            )
-            peak = peers.memory_of(program)["peak_bytes"]
-            text = " ".join(map("=".join, label.items()))
-            rows.append([text, f"{held / 1e9:.2f}", f"{peak / 1e9:.2f}", f"{seconds:.0f}"])
+                peers.memory_of(program)["peak_bytes"],
+                sum(x.nbytes for x in transfers),
+                sum(x.nbytes for x in transfers if x.is_exposed),
+                sum(x.nbytes * x.links for x in transfers),
+            ]
+            estimate = fabric.seconds(model.flops(TOKENS) / mesh.shape.get("model", 1), transfers)
+            text, times = " ".join(map("=".join, label.items())), (1e3 * estimate, seconds)
+            rows.append([text, *(f"{x / 1e9:.2f}" for x in nbytes), *(f"{x:.0f}" for x in times)])
             print(rows[-1], file=sys.stderr)
-    return markdown(rows)
+    return f"{markdown(rows)}\n\n{fabric.assumptions()}"

@@ -164,14 +164,21 @@ def floor(mesh: Mesh, shapes: Any) -> Peer:
     )
 
 
-AUTO, WIRE16, DEFAULT = "jaxzero auto", "jaxzero auto, all_to_all", "jaxzero default"
+OURS = {
+    "jaxzero auto": functools.partial(sharded, group_bucket_size="auto"),
+    **{
+        f"jaxzero auto, {transport}": functools.partial(
+            sharded, group_bucket_size="auto", transport=transport
+        )
+        for transport in ("psum_scatter", "all_to_all")
+    },
+    "jaxzero default": sharded,
+}
 PEERS = {
     "replicated optax": replicated,
     "jit with annotations": annotated,
     "one collective per leaf": per_leaf,
-    AUTO: functools.partial(sharded, group_bucket_size="auto"),
-    WIRE16: functools.partial(sharded, group_bucket_size="auto", transport="all_to_all"),
-    DEFAULT: sharded,
+    **OURS,
 }
 
 

@@ -24,7 +24,7 @@ def main() -> None:
     mesh, rows = AbstractMesh((8,), ("data",)), [["", "plan, s", "trace, s"]]
     for layers in (42, 417):
         shapes = gpt_shapes(layers, width=64, vocabulary=1024)
-        peer = peers.PEERS[peers.AUTO](mesh, shapes)
+        peer = peers.PEERS["jaxzero auto"](mesh, shapes)
         arguments = (
             *peers.abstract_arguments(peer, mesh, shapes),
             peers.stacked_shapes(mesh, shapes),

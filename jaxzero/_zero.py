@@ -178,7 +178,7 @@ def zero(
     group_bucket_size: int | Literal["auto"] = DEFAULT_BUCKET_SIZE,
     reduction: Literal["mean", "sum", "none"] = "mean",
     reduce_dtype: DTypeLike = jnp.float32,
-    transport: Literal["psum_scatter", "all_to_all"] = "psum_scatter",
+    transport: Literal["auto", "psum_scatter", "all_to_all"] | None = None,
     replica_axis: str | tuple[str, ...] | None = None,
     loss_scale: float | Literal["dynamic"] | DynamicLossScale | None = None,
     skip_nonfinite: bool | None = None,
@@ -216,8 +216,10 @@ def zero(
             on it.
         reduction: How the devices' gradients combine: "mean", "sum", or "none" if they are final.
         reduce_dtype: The dtype in which gradients are summed. Float64 and complex ones keep theirs.
-        transport: "all_to_all" sends gradients in their own dtype and sums them on arrival, which
-            halves the bytes of 16-bit ones. Stage 1 does not use it.
+        transport: "psum_scatter" is one reduce-scatter for each bucket. "all_to_all" sends
+            gradients in their own dtype and sums them on arrival, which halves the bytes of 16-bit
+            ones. "auto" chooses by the backend and its topology, and is the default with "auto"
+            buckets. Every one sums in `reduce_dtype`. Stage 1 always all-reduces.
         replica_axis: A second data-parallel axis, over which gradients are reduced and the state is
             replicated.
         loss_scale: For float16: a number, "dynamic" or a `DynamicLossScale`.

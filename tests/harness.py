@@ -29,6 +29,12 @@ def needs_cpu():
         pytest.skip("counts what XLA:CPU compiles")
 
 
+def use_backend(monkeypatch, platform):
+    """Builds programs as for `platform`, whatever the buckets' sizes. They run on these devices."""
+    monkeypatch.setattr("jaxzero._comm.backends.platform_of", lambda mesh: platform)
+    monkeypatch.setattr("jaxzero._comm.collectives.FEWEST_PERMUTED", 0)
+
+
 def mesh_of(n=4, explicit=False, **sizes):
     sizes = sizes or {"data": n}
     needs_devices(math.prod(sizes.values()))

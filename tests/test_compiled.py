@@ -20,6 +20,7 @@ from harness import (
     random_tree,
     tmap,
     types_of,
+    use_backend,
 )
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -45,7 +46,7 @@ def test_one_scatter_and_one_gather_for_each_bucket(size, buckets):
 @pytest.mark.parametrize("transport", ["psum_scatter", "all_to_all"])
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
 def test_an_accelerators_packing_gives_the_same_numbers(platform, transport, monkeypatch):
-    monkeypatch.setattr("jaxzero._comm.backends.platform_of", lambda mesh: platform)
+    use_backend(monkeypatch, platform)
     params = random_tree({"a": (5, 7), "b": (3, 344), "c": (), "d": (512,), "e": (41, 64)}, bf16)
     optimizer, steps = optax.sgd(0.1, momentum=0.9), random_grads(params, 4)
     run = Run(optimizer, params, transport=transport, group_bucket_size=2000)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from harness import assert_close, mesh_of, over_microbatches, random_tree, tmap
+from harness import assert_close, mesh_of, over_microbatches, random_tree, tmap, use_backend
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -131,7 +131,7 @@ def by_hand(tx, loss, params, check):
 
 @pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
 @pytest.mark.parametrize("seed", range(LOSSES))
-def test_a_random_loss(seed):
+def test_a_random_loss(seed, monkeypatch):
     rng = random.Random(-seed)
     width, layers = rng.choice([(4, 4), (6, 2), (5, 3), (2, 4)])
     params = tmap(lambda x: x / 2, random_tree(shapes_for(width, layers), seed=seed))
@@ -145,6 +145,9 @@ def test_a_random_loss(seed):
         ]
     )
     is_manual = "model" not in sizes and rng.random() < 0.4
+    if platform := [None, "gpu", None, "tpu"][seed % 4]:
+        use_backend(monkeypatch, platform)
+        settings |= {"transport": "auto", "group_bucket_size": rng.choice(["auto", 30])}
     if "model" in sizes and width % 2 == 0:
         split = {"square": P("model"), "stack": P(None, None, "model"), "biases": P(None, "model")}
         settings["param_specs"] = dict.fromkeys(params) | split

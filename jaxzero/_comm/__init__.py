@@ -27,11 +27,9 @@ def sum_replicas(group: Group, shards: Arrays, shardings: Shardings) -> dict[Any
     return {key: at_least_float32(x) for key, x in sums.items()}
 
 
-def gather(
-    group: Group, shards: Arrays, shardings: Shardings, for_model: bool = False
-) -> dict[Any, jax.Array]:
+def gather(group: Group, shards: Arrays, shardings: Shardings) -> dict[Any, jax.Array]:
     """This device's blocks, with one `all_gather` for each bucket."""
-    return run(group, collectives.gather(group, shards, shardings), shards, for_model)
+    return run(group, collectives.gather(group, shards, shardings), shards)
 
 
 def all_reduce(

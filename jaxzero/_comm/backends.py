@@ -1,8 +1,9 @@
-"""All that differs between CPUs, GPUs and TPUs: bucket sizes, and how a bucket is laid out.
+"""All that differs between CPUs, GPUs and TPUs: bucket sizes, transports, and a bucket's layout.
 
 The measurements behind the sizes are in docs/performance.md.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -15,13 +16,41 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxzero._comm.buckets import MOST_ELEMENTS, BucketLimits
-from jaxzero._core.compat import is_typed_as_sharded, platform_of
+from jaxzero._comm.topology import Grid
+from jaxzero._core.compat import barrier, is_typed_as_sharded, platform_of, vary, varying_axes
 from jaxzero._core.dtypes import as_bits, from_bits
 from jaxzero._core.group import Group
 from jaxzero._core.sharding import Split
-from jaxzero._core.types import DType, PyTree
+from jaxzero._core.types import Axes, DType, PyTree
 
 Arrays = Sequence[jax.Array]
+_NEARBY = 8  # So many devices are taken to share a host.
+PACKED_LIMITS = BucketLimits(bucket=2**28, leaf=2**27)  # A layer of a large model.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Overlap:
+    """Says of a collective that it has a model's products to run beside.
+
+    Attributes:
+        is_packed: Whether it must be one transfer, even if large leaves have to be copied for that.
+        marks: Scalars, of which the last exists once all those products have run. One before it
+            exists after a third of them. XLA keeps a mark only if something else uses it too.
+    """
+
+    is_packed: bool = dataclasses.field(default=False, metadata={"static": True})
+    marks: tuple[jax.Array, ...] = ()
+
+    def held(self, arrived: Arrays, is_last: bool = True) -> list[jax.Array]:
+        """What has `arrived`, left alone until a mark. XLA ends a transfer at its first use."""
+        marks = self.marks[-1:] if is_last else self.marks[:-1]
+        if not marks:
+            return list(arrived)
+        return barrier([*arrived, vary(marks[0], varying_axes(arrived[0]))])[:-1]
+
+
+BESIDE = Overlap()
 
 
 class Backend:
@@ -32,6 +61,17 @@ class Backend:
     serializes_buckets = False
     # Whether a bit cast costs nothing.
     bit_casts_freely = True
+    # The share of a scanned layer's weights that is gathered a turn early, and of its gradients
+    # that is reduced a turn late. The rest can overlap the layer's own products, and XLA copies
+    # whatever a loop carries. With 0, collectives overlap nothing, so none is moved.
+    carried_share = 1 / 6
+    # Whether only a `ppermute` overlaps products.
+    overlaps_by_permutes = False
+
+    def sums_on_arrival(self, n: int, grid: Grid | None, widening: float) -> bool:
+        """Whether an all-to-all beats a reduce-scatter whose bytes are `widening` times as many."""
+        # More devices span hosts, and an all-to-all would send most of its bytes between those.
+        return widening > 1 and n <= _NEARBY
 
     def sends_in_place(self, split: Split) -> bool:
         """Whether a leaf that is alone in its bucket is sent as it is, with no packing."""
@@ -54,11 +94,13 @@ class Backend:
         pairs = zip(itertools.accumulate(widths, initial=0), widths, strict=False)
         return [lax.slice_in_dim(buffer, start, start + n, axis=dim) for start, n in pairs]
 
-    def sum_by_all_to_all(self, x: jax.Array, split: Split, dtype: DType) -> jax.Array:
+    def sum_by_all_to_all(
+        self, x: jax.Array, split: Split, dtype: DType, overlap: Overlap
+    ) -> jax.Array:
         """A reduce-scatter that sends `x` as it is, and sums in `dtype` on arrival."""
         dim = split.dim
         parts = as_bits(x).reshape(*x.shape[:dim], split.n, -1, *x.shape[dim + 1 :])
-        parts = lax.all_to_all(parts, split.axes, dim, dim, tiled=True)
+        (parts,) = overlap.held([lax.all_to_all(parts, split.axes, dim, dim, tiled=True)])
         return from_bits(parts, x.dtype).astype(dtype).sum(dim)
 
     def after(self, x: PyTree, earlier: PyTree) -> tuple[PyTree, PyTree]:
@@ -72,7 +114,13 @@ class _Tpu(Backend):
     """
 
     bit_casts_freely = False
+    carried_share = 1
+    overlaps_by_permutes = True
     _LANES = 128
+
+    def sums_on_arrival(self, n: int, grid: Grid | None, widening: float) -> bool:
+        # A byte of a reduce-scatter crosses one link, and one of an all-to-all several.
+        return grid.mean_hops < widening if grid else super().sums_on_arrival(n, grid, widening)
 
     def sends_in_place(self, split: Split) -> bool:
         return True
@@ -91,6 +139,7 @@ class _Tpu(Backend):
 class _Cpu(Backend):
     auto_limits = BucketLimits(bucket=2**20, leaf=2**16)
     serializes_buckets = True  # Their one buffer also stays in cache.
+    carried_share = 0
     _CACHED = 2**20  # The elements of a bucket that is cheap to copy.
 
     def pack_as(self, columns: Arrays, dtype: DType) -> jax.Array:
@@ -114,7 +163,9 @@ class _Cpu(Backend):
             for start, width in zip(starts, widths, strict=True)
         ]
 
-    def sum_by_all_to_all(self, x: jax.Array, split: Split, dtype: DType) -> jax.Array:
+    def sum_by_all_to_all(
+        self, x: jax.Array, split: Split, dtype: DType, overlap: Overlap
+    ) -> jax.Array:
         # A reduction over a leading dimension is several times slower than these additions.
         # The split is on the first dimension. Unless it is flat, XLA may give a part that is all
         # padding another layout than the others, and fail.
@@ -156,8 +207,27 @@ def backend_of(group: Group) -> Backend:
     return _Tpu() if platform == "tpu" else Backend()
 
 
-def bucket_limits(group: Group) -> BucketLimits:
+def can_permute(group: Group, axes: Axes) -> bool:
+    """Whether a model's collectives over `axes` may go by permutes, one to each other device."""
+    is_wanted = group.context.transport == "auto" and backend_of(group).overlaps_by_permutes
+    return is_wanted and 1 < group.size(axes) <= _NEARBY and is_in_mesh_order(group, axes)
+
+
+def carried_share(group: Group) -> float:
+    """The backend's, or 0 where the collectives that it would overlap cannot be used."""
+    backend = backend_of(group)
+    overlaps = can_permute(group, group.axes) if backend.overlaps_by_permutes else group.n > 1
+    return backend.carried_share if overlaps else 0
+
+
+def is_in_mesh_order(group: Group, axes: Axes) -> bool:
+    """If not, JAX numbers the devices of a `ppermute` in another way than `axis_index` does."""
+    return axes == tuple(axis for axis in group.mesh.axis_names if axis in axes)
+
+
+def bucket_limits(group: Group, overlap: Overlap | None = None) -> BucketLimits:
     size = group.context.group_bucket_size
-    if isinstance(size, str):
-        return backend_of(group).auto_limits
-    return BucketLimits(*[min(int(size), MOST_ELEMENTS)] * 2)
+    if not isinstance(size, str):
+        return BucketLimits(*[min(int(size), MOST_ELEMENTS)] * 2)
+    is_packed = overlap and (overlap.is_packed or can_permute(group, group.axes))
+    return PACKED_LIMITS if is_packed else backend_of(group).auto_limits

@@ -12,8 +12,16 @@ from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxzero._comm.backends import bucket_limits
+from jaxzero._comm.backends import (
+    PACKED_LIMITS,
+    Overlap,
+    backend_of,
+    bucket_limits,
+    can_permute,
+    is_in_mesh_order,
+)
 from jaxzero._comm.buckets import fill_buckets
+from jaxzero._comm.topology import Grid, grid_of
 from jaxzero._core.compat import varying_axes
 from jaxzero._core.dtypes import FLOAT32, is_narrow
 from jaxzero._core.group import Group
@@ -24,6 +32,7 @@ Kind = Literal["all-gather", "all-reduce", "all-to-all", "reduce-scatter"]
 Combine = Literal["sum", "max", "min"]
 Arrays = Mapping[Any, Any]  # By any key.
 Shardings = Mapping[Any, Sharding]
+FEWEST_PERMUTED = 2**20
 
 
 class Member(NamedTuple):
@@ -49,7 +58,10 @@ class Member(NamedTuple):
 class Collective:
     """One collective among the `n` devices along `axes`, on a bucket that is sent as `dtype`.
 
-    With several `turns`, its one member is sent a layer at a time.
+    Attributes:
+        turns: With several, its one member is sent a layer at a time.
+        by_permutes: Whether it goes as one `ppermute` to each other device.
+        grid: With one, it goes along each physical axis in turn.
     """
 
     kind: Kind
@@ -59,6 +71,8 @@ class Collective:
     dtype: DType
     combine: Combine = "sum"
     turns: int = 1
+    by_permutes: bool = False
+    grid: Grid | None = None
 
     @property
     def elements(self) -> int:
@@ -89,7 +103,9 @@ def sum_dtype(group: Group, dtype: DType) -> DType:
     return dtype if keeps_own else group.context.reduce_dtype
 
 
-def scatter_grads(group: Group, grads: Arrays, shardings: Shardings) -> list[Collective]:
+def scatter_grads(
+    group: Group, grads: Arrays, shardings: Shardings, overlap: Overlap | None = None
+) -> list[Collective]:
     """From each device's own blocks of gradients to its shards of their sums over the shard axes.
 
     Buckets fill in the order of `grads`. An expert is not summed over the axes that it is split on.
@@ -102,13 +118,23 @@ def scatter_grads(group: Group, grads: Arrays, shardings: Shardings) -> list[Col
         tag = _tag(x, sharding)
         if not (sharding.zero and group.stage.shards_grads):
             reduced.append(_Request("all-reduce", axes, member, dtype, tag))
-        elif group.context.transport == "all_to_all":
-            scattered.append(_Request("all-to-all", axes, member, x.dtype, tag))
+        elif _sums_on_arrival(group, axes, dtype.itemsize / x.dtype.itemsize, overlap):
+            narrower = min(x.dtype, dtype, key=lambda dtype: dtype.itemsize)
+            scattered.append(_Request("all-to-all", axes, member, narrower, tag))
         else:
             scattered.append(_Request("reduce-scatter", axes, member, dtype, tag))
     if group.stage.shards_grads:
-        return _bucketed(group, scattered) + _bucketed(group, reduced)
+        return _bucketed(group, scattered, overlap=overlap) + _bucketed(group, reduced)
     return [one for request in reduced for one in _bucketed(group, [request])]
+
+
+def _sums_on_arrival(group: Group, axes: Axes, widening: float, overlap: Overlap | None) -> bool:
+    if group.context.transport != "auto":
+        return group.context.transport == "all_to_all"
+    if overlap and can_permute(group, axes):
+        return True
+    n, grid = group.size(axes), grid_of(group, axes)
+    return n > 1 and backend_of(group).sums_on_arrival(n, grid, widening)
 
 
 def sum_replicas(group: Group, shards: Arrays, shardings: Shardings) -> list[Collective]:
@@ -127,7 +153,11 @@ def sum_replicas(group: Group, shards: Arrays, shardings: Shardings) -> list[Col
 
 
 def gather(
-    group: Group, shards: Arrays, shardings: Shardings, splits: Mapping[Any, Split] | None = None
+    group: Group,
+    shards: Arrays,
+    shardings: Shardings,
+    splits: Mapping[Any, Split] | None = None,
+    overlap: Overlap | None = None,
 ) -> list[Collective]:
     """Undoes one split of each array, bit for bit: the one in `splits`, or else ZeRO's."""
     requests = []
@@ -136,7 +166,9 @@ def gather(
         if split := splits[key] if splits else sharding.zero:
             member = Member(key, sharding.without(split).shard_shape, split)
             requests.append(_Request("all-gather", split.axes, member, x.dtype, _tag(x, sharding)))
-    return [_in_turns(group, collective) for collective in _bucketed(group, requests)]
+    return [
+        _in_turns(group, collective) for collective in _bucketed(group, requests, overlap=overlap)
+    ]
 
 
 def _in_turns(group: Group, gather: Collective) -> Collective:
@@ -147,7 +179,7 @@ def _in_turns(group: Group, gather: Collective) -> Collective:
         group.context.group_bucket_size == "auto" and member.size > bucket_limits(group).bucket
     )
     if is_stack and is_large and member.split and member.split.dim:
-        return dataclasses.replace(gather, turns=member.shape[0])
+        return dataclasses.replace(gather, turns=member.shape[0], by_permutes=False)
     return gather
 
 
@@ -182,7 +214,10 @@ def _tag(x: Any, sharding: Sharding) -> Hashable:
 
 
 def _bucketed(
-    group: Group, requests: Iterable[_Request], combine: Combine = "sum"
+    group: Group,
+    requests: Iterable[_Request],
+    combine: Combine = "sum",
+    overlap: Overlap | None = None,
 ) -> list[Collective]:
     needed = [request for request in requests if request.axes]
     sized = (
@@ -190,8 +225,22 @@ def _bucketed(
         for i, (kind, axes, member, dtype, tag) in enumerate(needed)
     )
     collectives = []
-    for bucket in fill_buckets(sized, bucket_limits(group)):
+    for bucket in fill_buckets(sized, bucket_limits(group, overlap)):
         kind, axes, _, dtype, _ = needed[bucket[0]]
         members = tuple(needed[i].member for i in bucket)
         collectives.append(Collective(kind, axes, group.size(axes), members, dtype, combine))
-    return collectives
+    return [_routed(group, collective, overlap) for collective in collectives]
+
+
+def _routed(group: Group, collective: Collective, overlap: Overlap | None) -> Collective:
+    """`collective` by the way that `transport="auto"` chooses for it."""
+    axes = collective.axes
+    if group.context.transport != "auto" or collective.kind == "all-reduce":
+        return collective
+    if collective.kind == "reduce-scatter":
+        grid = grid_of(group, axes) if is_in_mesh_order(group, axes) else None
+        return dataclasses.replace(collective, grid=grid)
+    # A gather by permutes holds its result twice, and a small bucket is not worth so many.
+    is_huge = collective.kind == "all-gather" and collective.elements > PACKED_LIMITS.bucket
+    suits = overlap is not None and collective.elements >= FEWEST_PERMUTED and not is_huge
+    return dataclasses.replace(collective, by_permutes=suits and can_permute(group, axes))

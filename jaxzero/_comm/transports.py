@@ -13,16 +13,23 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxzero._comm.backends import Backend, backend_of
+from jaxzero._comm import permutes
+from jaxzero._comm.backends import BESIDE, Backend, Overlap, backend_of
 from jaxzero._comm.collectives import Arrays, Collective, Member, sum_dtype
+from jaxzero._comm.topology import Grid
 from jaxzero._core.compat import vary
 from jaxzero._core.dtypes import as_bits, from_bits
 from jaxzero._core.group import Group
 from jaxzero._core.shard import pad, zero_shard
+from jaxzero._core.sharding import Split
 
 
 def run(
-    group: Group, collectives: Sequence[Collective], arrays: Arrays, for_model: bool = False
+    group: Group,
+    collectives: Sequence[Collective],
+    arrays: Arrays,
+    for_model: bool = False,
+    overlap: Overlap = BESIDE,
 ) -> dict[Any, jax.Array]:
     """`arrays` after the `collectives`. A sum stays in the dtype in which it was taken.
 
@@ -32,13 +39,19 @@ def run(
     for collective, following in zip(collectives, [*collectives[1:], None], strict=False):
         keys = [member.key for member in collective.members]
         operands = [out[key] for key in keys]
-        if collective.kind == "all-gather":
+        if collective.by_permutes and collective.kind == "all-gather":
+            padded = permutes.all_gather(collective, operands, overlap)
+            results = list(map(_unpad, padded, collective.members))
+        elif collective.by_permutes:
+            dtype = sum_dtype(group, operands[0].dtype)
+            results = permutes.sum_scatter(collective, operands, dtype, overlap)
+        elif collective.kind == "all-gather":
             gather = _all_gather_in_turns if collective.turns > 1 else _all_gather
-            results = gather(backend, collective, operands, for_model)
+            results = gather(backend, collective, operands, for_model, overlap)
         elif collective.kind == "all-reduce":
             results = _all_reduce(backend, collective, operands)
         else:
-            total = _sum_scatter(group, backend, collective, operands)
+            total = _sum_scatter(group, backend, collective, operands, overlap)
             in_turn = backend.serializes_buckets or collective.kind == "all-to-all"
             if in_turn and following and following.kind == collective.kind:
                 # Without this barrier, XLA holds the buffers of all these buckets at once.
@@ -52,7 +65,11 @@ def run(
 
 
 def _sum_scatter(
-    group: Group, backend: Backend, collective: Collective, arrays: list[jax.Array]
+    group: Group,
+    backend: Backend,
+    collective: Collective,
+    arrays: list[jax.Array],
+    overlap: Overlap,
 ) -> jax.Array:
     members = collective.members
     split: Any = members[0].split
@@ -62,8 +79,24 @@ def _sum_scatter(
         buffer = backend.pack_as(list(map(_as_rows, arrays, members)), collective.dtype)
         split = split.at(0)
     if collective.kind == "all-to-all":
-        return backend.sum_by_all_to_all(buffer, split, sum_dtype(group, buffer.dtype))
-    return lax.psum_scatter(buffer, split.axes, scatter_dimension=split.dim, tiled=True)
+        return backend.sum_by_all_to_all(buffer, split, sum_dtype(group, buffer.dtype), overlap)
+    if collective.grid:
+        total = _scatter_along_each_axis(buffer, split, collective.grid)
+    else:
+        total = lax.psum_scatter(buffer, split.axes, scatter_dimension=split.dim, tiled=True)
+    return overlap.held([total])[0]
+
+
+def _scatter_along_each_axis(x: jax.Array, split: Split, grid: Grid) -> jax.Array:
+    """Over a whole grid at once, the TPU compiler makes an all-reduce of it, at twice the bytes."""
+    if grid.devices != tuple(range(split.n)):  # The device at place k will be left with part k.
+        parts = jnp.split(x, split.n, split.dim)
+        x = jnp.concatenate([parts[device] for device in grid.devices], split.dim)
+    for lines in map(grid.lines, range(len(grid.shape))):
+        x = lax.psum_scatter(
+            x, split.axes, scatter_dimension=split.dim, axis_index_groups=lines, tiled=True
+        )
+    return x
 
 
 def _unpack_shards(backend: Backend, members: Sequence[Member], row: jax.Array) -> list[jax.Array]:
@@ -73,13 +106,16 @@ def _unpack_shards(backend: Backend, members: Sequence[Member], row: jax.Array) 
 
 
 def _all_gather(
-    backend: Backend, collective: Collective, shards: list[jax.Array], for_model: bool
+    backend: Backend,
+    collective: Collective,
+    shards: list[jax.Array],
+    for_model: bool,
+    overlap: Overlap,
 ) -> list[jax.Array]:
     def all_gather(x: jax.Array, dim: int) -> jax.Array:
         to = "varying" if for_model else "invarying"
-        return lax.all_gather(
-            vary(x, collective.axes), collective.axes, axis=dim, tiled=True, to=to
-        )
+        x = lax.all_gather(vary(x, collective.axes), collective.axes, axis=dim, tiled=True, to=to)
+        return overlap.held([x])[0]
 
     members = collective.members
     split: Any = members[0].split
@@ -96,13 +132,17 @@ def _all_gather(
 
 
 def _all_gather_in_turns(
-    backend: Backend, collective: Collective, shards: list[jax.Array], for_model: bool
+    backend: Backend,
+    collective: Collective,
+    shards: list[jax.Array],
+    for_model: bool,
+    overlap: Overlap,
 ) -> list[jax.Array]:
     (member,), (shard,) = collective.members, shards
     split: Any = member.split
     row = Member(member.key, member.shape[1:], split.at(split.dim - 1))
     one = dataclasses.replace(collective, members=(row,), turns=1)
-    return [lax.map(lambda x: _all_gather(backend, one, [x], for_model)[0], shard)]
+    return [lax.map(lambda x: _all_gather(backend, one, [x], for_model, BESIDE)[0], shard)]
 
 
 def _all_reduce(

@@ -1,7 +1,8 @@
 """The parts of JAX that differ between releases, or are likely to."""
 
+import collections
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +24,18 @@ def vary(x: Any, axes: Iterable[str]) -> Any:
     """Types `x` as varying over `axes`, where it is not already."""
     missing = frozenset(axes) - varying_axes(x)
     return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
+def barrier(arrays: Sequence[Any]) -> list[Any]:
+    """`optimization_barrier`, which by itself would make every array vary like all the others."""
+    out, by_type = list(arrays), collections.defaultdict(list)
+    for i, x in enumerate(arrays):
+        if isinstance(jax.typeof(x), jax.core.ShapedArray):
+            by_type[varying_axes(x)].append(i)
+    for members in by_type.values():
+        for i, x in zip(members, lax.optimization_barrier([out[i] for i in members]), strict=True):
+            out[i] = x
+    return out
 
 
 def unreduced_axes(x: Any) -> frozenset[str]:

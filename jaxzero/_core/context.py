@@ -77,7 +77,7 @@ class DistContext:
     group_bucket_size: int | Literal["auto"] = DEFAULT_BUCKET_SIZE
     reduction: Literal["mean", "sum", "none"] = "mean"
     reduce_dtype: DTypeLike = jnp.float32
-    transport: Literal["psum_scatter", "all_to_all"] = "psum_scatter"
+    transport: Literal["auto", "psum_scatter", "all_to_all"] | None = None
     replica_axis: str | Axes | None = None
     loss_scale: float | Literal["dynamic"] | DynamicLossScale | None = None
     skip_nonfinite: bool | None = None
@@ -139,8 +139,10 @@ class DistContext:
         require(valid, "group_bucket_size", size, 'a number of elements, 0 or more, or "auto"')
         valid = self.reduction in ("mean", "sum", "none")
         require(valid, "reduction", self.reduction, '"mean", "sum" or "none"')
-        valid = self.transport in ("psum_scatter", "all_to_all")
-        require(valid, "transport", self.transport, '"psum_scatter" or "all_to_all"')
+        if self.transport is None:
+            self._settle("transport", "auto" if size == "auto" else "psum_scatter")
+        valid = self.transport in ("auto", "psum_scatter", "all_to_all")
+        require(valid, "transport", self.transport, '"auto", "psum_scatter" or "all_to_all"')
 
         offered = ["bfloat16", "float16", "float32"] + ["float64"] * (
             jnp.result_type(float) == jnp.float64

@@ -12,6 +12,7 @@ For a scan over layers whose float32 weights `W` are cast to bf16:
         dw, dx = df(bf16(w), x, dx)                 dw, dx = df(all_gather(bf16(w)), x, dx)
         dW[i] = float32(dw)                         dW[i] = psum_scatter(float32(dw))
 
-`program` is the way in. `gather` has the explicit `tx.gather` and `tx.layer`, for a step that calls
-`jax.grad` itself.
+`program` is the way in. `gathers` and `sums` say when each collective is sent, and `pipeline` moves
+some into a scan's neighbouring turns, so that they overlap products. `gather` has the explicit
+`tx.gather` and `tx.layer`, for a step that calls `jax.grad` itself.
 """

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxzero import _comm as comm
+from jaxzero._comm.backends import BESIDE, Overlap
 from jaxzero._core.compat import vary, varying_axes
 from jaxzero._core.group import Group
 from jaxzero._core.mapping import run_mapped
@@ -23,30 +24,38 @@ from jaxzero._core.types import Leaves
 from jaxzero._partitioner.propagate import Task
 
 
-def all_gather(caller: Group, shards: Leaves, shardings: Mapping[int, Sharding]) -> Leaves:
+def all_gather(
+    caller: Group, shards: Leaves, shardings: Mapping[int, Sharding], overlap: Overlap | None = None
+) -> Leaves:
     """Blocks for each device to use on its own batch, with one `all_gather` for each bucket."""
+    group = caller.per_device()
 
-    def on_device(shards: Leaves) -> Leaves:
-        blocks = comm.gather(caller.per_device(), shards, shardings, for_model=True)
+    def on_device(shards: Leaves, overlap: Overlap | None) -> Leaves:
+        gathers = comm.collectives.gather(group, shards, shardings, overlap=overlap)
+        blocks = comm.run(group, gathers, shards, for_model=True, overlap=overlap or BESIDE)
         return {i: vary(x, caller.context.data_axes) for i, x in blocks.items()}
 
-    in_specs = {i: shardings[i].spec for i in shards}
+    arguments, in_specs = (shards, overlap), (_specs(shards, shardings), jax.P())
     out_specs = {i: shardings[i].model.spec for i in shards}
-    return run_mapped(caller, on_device, (shards,), (in_specs,), out_specs)
+    return run_mapped(caller, on_device, arguments, in_specs, out_specs)
 
 
-def reduce_scatter(caller: Group, blocks: Leaves, shardings: Mapping[int, Sharding]) -> Leaves:
+def reduce_scatter(
+    caller: Group, blocks: Leaves, shardings: Mapping[int, Sharding], overlap: Overlap | None = None
+) -> Leaves:
     """Shards of the sums over the shard axes, in the dtype of the sum. Buckets fill in order."""
     if not caller.mapped:  # They are global, so the compiler does the sum.
         return {i: distribute(caller, x, shardings[i]) for i, x in blocks.items()}
     group, order = caller.per_device(), list(blocks)
 
-    def on_device(blocks: Leaves) -> Leaves:
+    def on_device(blocks: Leaves, overlap: Overlap | None) -> Leaves:
         blocks = {i: vary(blocks[i], group.context.data_axes) for i in order}
-        return comm.run(group, comm.collectives.scatter_grads(group, blocks, shardings), blocks)
+        scatters = comm.collectives.scatter_grads(group, blocks, shardings, overlap)
+        return comm.run(group, scatters, blocks, overlap=overlap or BESIDE)
 
-    in_specs = {i: shardings[i].model.spec for i in blocks}
-    return run_mapped(caller, on_device, (blocks,), (in_specs,), _specs(blocks, shardings))
+    arguments = blocks, overlap
+    in_specs = {i: shardings[i].model.spec for i in blocks}, jax.P()
+    return run_mapped(caller, on_device, arguments, in_specs, _specs(blocks, shardings))
 
 
 def sum_replicas(caller: Group, shards: Leaves, shardings: Mapping[int, Sharding]) -> Leaves:

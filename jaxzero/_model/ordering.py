@@ -11,10 +11,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 
 from jaxzero._comm.backends import backend_of
-from jaxzero._core.compat import varying_axes
+from jaxzero._core.compat import barrier
 from jaxzero._core.group import Group
 from jaxzero._partitioner.graph import Block, Value
 
@@ -47,18 +46,6 @@ class Frontier:
 
 def is_activation(value: Value) -> bool:
     return isinstance(value.aval, jax.core.ShapedArray) and value.size > 1
-
-
-def barrier(arrays: Sequence[Any]) -> list[Any]:
-    """`optimization_barrier`, which by itself would make every array vary like all the others."""
-    out, by_type = list(arrays), collections.defaultdict(list)
-    for i, x in enumerate(arrays):
-        if isinstance(jax.typeof(x), jax.core.ShapedArray):
-            by_type[varying_axes(x)].append(i)
-    for members in by_type.values():
-        for i, x in zip(members, lax.optimization_barrier([out[i] for i in members]), strict=True):
-            out[i] = x
-    return out
 
 
 def after(group: Group, later: list[Any], earlier: list[Any]) -> tuple[list[Any], list[Any]]:

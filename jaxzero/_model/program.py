@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import NamedSharding
 
 from jaxzero import _partitioner as partitioner
-from jaxzero._comm.backends import backend_of, bucket_limits
+from jaxzero._comm.backends import BESIDE, backend_of, bucket_limits
 from jaxzero._comm.buckets import BucketLimits
 from jaxzero._core.compat import vary, varying_axes
 from jaxzero._core.dtypes import cast
@@ -19,8 +19,10 @@ from jaxzero._core.sharding import Sharding, others, restricted
 from jaxzero._core.types import Leaves, PyTree
 from jaxzero._model.gather import gathered_dtype
 from jaxzero._model.gather_pass import find_sharded
-from jaxzero._model.interpreter import BACKWARD, Interpreter
+from jaxzero._model.gathers import BACKWARD
+from jaxzero._model.interpreter import interpret
 from jaxzero._model.reduce_pass import find_summed
+from jaxzero._model.values import Passes
 
 # Below this many elements, a bucket is too small to matter to memory.
 _SMALLEST_BUCKET = 2**16
@@ -74,6 +76,7 @@ class ModelProgram:
             [*self._wanted, *[None] * (len(block.results) - len(self._wanted))],
             self._sharded,
             parts_early=group.stage.shards_params,
+            by_rows=group.mapped and group.context.transport == "auto",
         )
 
     def __call__(
@@ -83,13 +86,13 @@ class ModelProgram:
         before_sum: Callable[[jax.Array], jax.Array] = lambda x: x,
     ) -> tuple[Leaves, PyTree]:
         """The results of `fn`. A reduced gradient is added to its total, if it has one."""
-        limits = bucket_limits(self._group)
-        interpreter = Interpreter(
+        limits = bucket_limits(self._group, BESIDE)
+        passes = Passes(
             self._group, self._sharded, self._summed, self._flat_limits(limits), limits, before_sum
         )
         arguments = [*map(self._array, self._weights), *jax.tree.leaves(own)]
         by_result = {self._positions.index(i): x for i, x in (totals or {}).items()}
-        results = interpreter.run(self._block, arguments, self._wanted, by_result)
+        results = interpret(passes, self._block, arguments, self._wanted, by_result)
         return jax.tree.unflatten(jax.tree.structure(self.shapes), map(jnp.asarray, results))
 
     def order_of_arrival(self, positions: Sequence[int]) -> list[int]:
@@ -122,7 +125,9 @@ class ModelProgram:
         if not sharded:
             return limits
         most = max(sharded // (4 * self._group.n), _SMALLEST_BUCKET)
-        most = min(most, limits.bucket, backend_of(self._group).auto_limits.bucket)
+        most = min(most, limits.bucket)
+        if self._group.context.group_bucket_size != "auto":
+            most = min(most, backend_of(self._group).auto_limits.bucket)
         return BucketLimits(bucket=most, leaf=min(most, limits.leaf))
 
 

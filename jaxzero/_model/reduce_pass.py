@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from jaxzero._core.sharding import Sharding, Splits, shifted
+from jaxzero._model.embeddings import adds_few_rows
 from jaxzero._model.gather_pass import LABELS, Sharded, scannable
 from jaxzero._partitioner.analysis import is_zero
 from jaxzero._partitioner.graph import Block, Op, Value
@@ -34,24 +35,31 @@ class Summed:
             once for each such use.
         derived: The values that exist only as sums, since their operation runs on sums.
         tasks: How each of those operations runs. A cast or a label has none, and is skipped.
+            Nor has an embedding's gradient that is sent by rows.
     """
 
     sharded: Sharded
     parts_early: bool
+    by_rows: bool
     wishes: dict[Block, dict[Value, list[Splits]]] = dataclasses.field(default_factory=dict)
     derived: dict[Value, Splits] = dataclasses.field(default_factory=dict)
     tasks: dict[Op, Task] = dataclasses.field(default_factory=dict)
 
 
 def find_summed(
-    block: Block, wanted: Sequence[Splits | None], sharded: Sharded, parts_early: bool
+    block: Block,
+    wanted: Sequence[Splits | None],
+    sharded: Sharded,
+    parts_early: bool,
+    by_rows: bool,
 ) -> Summed:
     """`wanted` has the splits of each result that is a gradient to reduce.
 
     With `parts_early`, the two gradients of a tied weight are reduced one by one. That sends more,
-    but spares holding the first through the whole backward pass.
+    but spares holding the first through the whole backward pass. With `by_rows`, an
+    embedding's gradient may be sent as the rows that the batch has touched.
     """
-    found = Summed(sharded, parts_early)
+    found = Summed(sharded, parts_early, by_rows)
     _visit(found, block, wanted)
     return found
 
@@ -108,7 +116,10 @@ def _primitive(found: Summed, op: Op, splits: Splits) -> Sequence[tuple[Value, S
     if is_skipped(op):
         found.derived[op.outputs[0]] = splits
         return [(op.inputs[0], splits)]
-    if _pays(found, op) and (task := _on_sums(found.sharded, op, splits)):
+    is_plain = not any(x in found.sharded.splits for x in op.inputs)
+    if found.by_rows and is_plain and adds_few_rows(op, splits):
+        found.derived[op.outputs[0]] = splits
+    elif _pays(found, op) and (task := _on_sums(found.sharded, op, splits)):
         found.derived[op.outputs[0]], found.tasks[op] = splits, task
         return task.operands[: len(terms_of(op))]
     return []
