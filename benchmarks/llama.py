@@ -12,7 +12,7 @@ import itertools
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -113,12 +113,26 @@ def loss(params: Any, rows: jax.Array, wrap: Wrap = jax.checkpoint) -> jax.Array
     return wrap(head)({name: params[name] for name in ("norm", "head")}, x)
 
 
-def annotated(mesh: Mesh, shapes: Any, stage: int) -> tuple[Any, Any]:
-    """The step and its abstract arguments. The compiler chooses to sum gradients in bf16."""
+class Training(NamedTuple):
+    """`start(params)` gives the first two arguments of `step`, which `abstract` describes."""
+
+    step: Any
+    start: Callable[[Any], tuple[Any, Any]]
+    abstract: tuple[Any, Any]
+    plain: Callable[[Any], Any] = lambda params: params
+
+
+def annotated(mesh: Mesh, shapes: Any, stage: int) -> Training:
+    """The compiler chooses to sum gradients in bf16."""
     model = "model" if "model" in mesh.shape else None
     sharded, replicated = peers.on(mesh, specs(shapes, "data", model)), peers.on(mesh, P())
-    masters = jax.eval_shape(lambda p: optax.tree.cast(p, jnp.float32), shapes)
-    inner = jax.eval_shape(OPTIMIZER.init, masters)
+
+    def start(params: Any) -> tuple[Any, Any]:
+        masters = optax.tree.cast(params, jnp.float32)
+        return params, (masters, OPTIMIZER.init(masters))
+
+    arguments = jax.eval_shape(start, shapes)
+    inner = arguments[1][1]
     of_inner = optax.tree.map_params(
         OPTIMIZER, lambda _, s: s, inner, sharded, transform_non_params=lambda _: replicated
     )
@@ -140,11 +154,14 @@ def annotated(mesh: Mesh, shapes: Any, stage: int) -> tuple[Any, Any]:
         params = lax.with_sharding_constraint(optax.tree.cast(masters, jnp.bfloat16), sharded)
         return params, (masters, inner)
 
-    arguments = peers.abstract((shapes, (masters, inner)), shardings)
-    return peers.donating(step, out_shardings=shardings), arguments
+    return Training(
+        peers.donating(step, out_shardings=shardings),
+        jax.jit(start, out_shardings=shardings),
+        peers.abstract(arguments, shardings),
+    )
 
 
-def with_jaxzero(mesh: Mesh, shapes: Any, stage: int, **settings: Any) -> tuple[Any, Any]:
+def with_jaxzero(mesh: Mesh, shapes: Any, stage: int, **settings: Any) -> Training:
     model = specs(shapes, None, "model") if "model" in mesh.shape else None
     tx = jaxzero.zero(
         OPTIMIZER,
@@ -155,10 +172,15 @@ def with_jaxzero(mesh: Mesh, shapes: Any, stage: int, **settings: Any) -> tuple[
         param_specs=model,
         **settings,
     )
+
+    def start(params: Any) -> tuple[Any, Any]:
+        params = tx.shard_params(params)
+        return params, tx.init(params)
+
     params = tx.shard_params(shapes)
     arguments = params, jax.eval_shape(tx.init, params)
-    step = jaxzero.train_step(loss, tx)
-    return step, peers.abstract(arguments, tx.shardings(arguments))
+    abstract = peers.abstract(arguments, tx.shardings(arguments))
+    return Training(jaxzero.train_step(loss, tx), start, abstract, tx.gather)
 
 
 STEPS = {
@@ -168,10 +190,10 @@ STEPS = {
 }
 
 
-def compiled(mesh: Mesh, step: Any, arguments: Any) -> Any:
+def compiled(mesh: Mesh, training: Training) -> Any:
     shape = (mesh.shape["data"], TOKENS + 1)
     rows = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=peers.on(mesh, P("data")))
-    return step.lower(*arguments, rows).compile()
+    return training.step.lower(*training.abstract, rows).compile()
 
 
 def compare(devices: Mesh, only: list[str]) -> str:
@@ -198,7 +220,7 @@ def compare(devices: Mesh, only: list[str]) -> str:
         label = {"layers": form, "mesh": layout, "stage": stage, "step": name}
         if all(label[kind] in values for kind, values in chosen.items()):
             started, mesh, model = time.perf_counter(), meshes[layout], forms[form]
-            program = compiled(mesh, *STEPS[name](mesh, model.shapes(), int(stage)))
+            program = compiled(mesh, STEPS[name](mesh, model.shapes(), int(stage)))
             seconds = time.perf_counter() - started
             transfers = hlo.transfers(program.as_text(), fabric.coords or mesh.size)
             nbytes = [

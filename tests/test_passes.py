@@ -183,7 +183,8 @@ def test_a_list_of_layers_is_gathered_again_for_the_backward_pass():
         return functools.reduce(lambda x, w: jnp.tanh(x @ w), params, x).mean()
 
     hlo = compiled(sharded(group_bucket_size=0), loss, [(16, 16)] * 3).as_text()
-    assert len(collectives(hlo, "all-gather")) == 3 + 2  # The batch needs no gradient.
+    # The last layer's weight is kept, and the first's is not needed: the batch has no gradient.
+    assert len(collectives(hlo, "all-gather")) == 3 + 1
 
 
 def test_a_recurrent_cell_is_gathered_outside_its_loop():

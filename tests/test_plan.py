@@ -5,6 +5,7 @@ import numpy as np
 import optax
 import pytest
 from harness import Run, bytes_sent, collectives, device_bytes, mesh_of, random_grads, random_tree
+from jax import lax
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
@@ -115,7 +116,11 @@ def test_it_agrees_with_a_compiled_train_step(sizes, settings):
     assert plan.memory.masters + plan.memory.optimizer_state == device_bytes(state)
 
     layer = tx.layer(lambda p, x: sum(jnp.sin(w * x[0]).sum() for w in p.values()))
-    step = jaxzero.train_step(layer, tx)
+
+    def loss(params, x):  # No gathered weight is kept for a backward pass that starts with a loop.
+        return lax.scan(lambda y, _: (jnp.sin(y), None), layer(params, x), length=2)[0]
+
+    step = jaxzero.train_step(loss, tx)
     hlo = step.lower(params, state, np.ones(8, bf16)).compile().as_text()
     for kind in ("reduce-scatter", "all-gather", "all-reduce"):
         planned = sum(c.wire_bytes for c in plan.collectives if c.kind == kind)

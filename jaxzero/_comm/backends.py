@@ -6,6 +6,7 @@ The measurements behind the sizes are in docs/performance.md.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from jaxzero._core.compat import barrier, is_typed_as_sharded, platform_of, vary
 from jaxzero._core.dtypes import as_bits, from_bits
 from jaxzero._core.group import Group
 from jaxzero._core.sharding import Split
-from jaxzero._core.types import Axes, DType, PyTree
+from jaxzero._core.types import Axes, DType, PyTree, Shape
 
 Arrays = Sequence[jax.Array]
 _NEARBY = 8  # So many devices are taken to share a host.
@@ -67,6 +68,8 @@ class Backend:
     carried_share = 1 / 6
     # Whether only a `ppermute` overlaps products.
     overlaps_by_permutes = False
+    # A leaf of more than this many buckets is sent in pieces, if buckets are "auto".
+    most_buckets_in_a_leaf = math.inf
 
     def sums_on_arrival(self, n: int, grid: Grid | None, widening: float) -> bool:
         """Whether an all-to-all beats a reduce-scatter whose bytes are `widening` times as many."""
@@ -78,6 +81,15 @@ class Backend:
         # For a collective along a later dimension, XLA transposes the leaf, and with it its state
         # and the stack that it was sliced from.
         return split.dim == 0
+
+    def as_rows(self, x: jax.Array, split: Split) -> jax.Array:
+        """A padded block, with one flat row for each device."""
+        before = math.prod(x.shape[: split.dim])
+        return x.reshape(before, split.n, -1).swapaxes(0, 1).reshape(split.n, -1)
+
+    def from_rows(self, rows: jax.Array, split: Split, shape: Shape) -> jax.Array:
+        before = math.prod(shape[: split.dim])
+        return rows.reshape(split.n, before, -1).swapaxes(0, 1).reshape(shape)
 
     def pack(self, columns: Arrays) -> jax.Array:
         """One buffer from arrays that have the same number of rows."""
@@ -140,7 +152,27 @@ class _Cpu(Backend):
     auto_limits = BucketLimits(bucket=2**20, leaf=2**16)
     serializes_buckets = True  # Their one buffer also stays in cache.
     carried_share = 0
+    most_buckets_in_a_leaf = 4  # A larger buffer is fresh from the system in every step.
     _CACHED = 2**20  # The elements of a bucket that is cheap to copy.
+
+    def sums_on_arrival(self, n: int, grid: Grid | None, widening: float) -> bool:
+        return False  # In one process, a reduce-scatter reads each term where it lies.
+
+    def _joins_slices(self, split: Split, shape: Shape) -> bool:
+        """That is five times as fast as a transposition, but compiles a slice for each device."""
+        return split.dim > 0 and split.n <= _NEARBY and math.prod(shape) >= 2**15
+
+    def as_rows(self, x: jax.Array, split: Split) -> jax.Array:
+        if not self._joins_slices(split, x.shape):
+            return super().as_rows(x, split)
+        x = x.reshape(math.prod(x.shape[: split.dim]), -1)
+        return jnp.concatenate(jnp.split(x, split.n, axis=1)).reshape(split.n, -1)
+
+    def from_rows(self, rows: jax.Array, split: Split, shape: Shape) -> jax.Array:
+        if not self._joins_slices(split, shape):
+            return super().from_rows(rows, split, shape)
+        rows = rows.reshape(split.n * math.prod(shape[: split.dim]), -1)
+        return jnp.concatenate(jnp.split(rows, split.n), axis=1).reshape(shape)
 
     def pack_as(self, columns: Arrays, dtype: DType) -> jax.Array:
         rows, widths = len(columns[0]), [x.shape[1] for x in columns]
@@ -194,6 +226,9 @@ class _Gloo(_Cpu):
     """CPUs in several processes."""
 
     auto_limits = BucketLimits(bucket=2**20, leaf=2**19)
+
+    def sums_on_arrival(self, n: int, grid: Grid | None, widening: float) -> bool:
+        return widening > 1
 
 
 def _is_float(x: Any) -> bool:

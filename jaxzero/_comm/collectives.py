@@ -59,7 +59,8 @@ class Collective:
     """One collective among the `n` devices along `axes`, on a bucket that is sent as `dtype`.
 
     Attributes:
-        turns: With several, its one member is sent a layer at a time.
+        turns: With several, its one member is sent in as many pieces, cut along the first
+            dimension of its shard. The last may overlap the one before.
         by_permutes: Whether it goes as one `ppermute` to each other device.
         grid: With one, it goes along each physical axis in turn.
     """
@@ -79,7 +80,18 @@ class Collective:
         """Of the unsharded buffer, padding included."""
         if self.kind == "all-reduce":
             return sum(member.size for member in self.members) * (1 + self.flags_nan)
+        if self.turns > 1:
+            return self.turns * self.piece.elements
         return self.n * sum(member.sharding.shard_size for member in self.members)
+
+    @property
+    def piece(self) -> "Collective":
+        """What one turn sends."""
+        (member,) = self.members
+        split: Any = member.split
+        rows = -(-member.sharding.shard_shape[0] // self.turns) * (1 if split.dim else self.n)
+        piece = member._replace(shape=(rows, *member.shape[1:]))
+        return dataclasses.replace(self, members=(piece,), turns=1)
 
     @property
     def flags_nan(self) -> bool:
@@ -166,21 +178,7 @@ def gather(
         if split := splits[key] if splits else sharding.zero:
             member = Member(key, sharding.without(split).shard_shape, split)
             requests.append(_Request("all-gather", split.axes, member, x.dtype, _tag(x, sharding)))
-    return [
-        _in_turns(group, collective) for collective in _bucketed(group, requests, overlap=overlap)
-    ]
-
-
-def _in_turns(group: Group, gather: Collective) -> Collective:
-    """A gather along a later dimension needs a second copy of its result. A layer's is small."""
-    member = gather.members[0]
-    is_stack = len(member.shape) > 2 and member.shape[0] <= MOST_LAYERS
-    is_large = (
-        group.context.group_bucket_size == "auto" and member.size > bucket_limits(group).bucket
-    )
-    if is_stack and is_large and member.split and member.split.dim:
-        return dataclasses.replace(gather, turns=member.shape[0], by_permutes=False)
-    return gather
+    return _bucketed(group, requests, overlap=overlap)
 
 
 def all_reduce(
@@ -229,7 +227,24 @@ def _bucketed(
         kind, axes, _, dtype, _ = needed[bucket[0]]
         members = tuple(needed[i].member for i in bucket)
         collectives.append(Collective(kind, axes, group.size(axes), members, dtype, combine))
-    return [_routed(group, collective, overlap) for collective in collectives]
+    return [_in_turns(group, _routed(group, collective, overlap)) for collective in collectives]
+
+
+def _in_turns(group: Group, collective: Collective) -> Collective:
+    """`collective` in pieces, if its buffer would be too large."""
+    member, bucket = collective.members[0], bucket_limits(group).bucket
+    is_free = group.context.group_bucket_size == "auto" and collective.kind != "all-reduce"
+    if not (is_free and member.split and len(collective.members) == 1 and member.size > bucket):
+        return collective
+    length = member.sharding.shard_shape[0]
+    rows = max(1, length * bucket // member.size)
+    is_stack = len(member.shape) > 2 and length <= MOST_LAYERS and member.split.dim
+    if is_stack and collective.kind == "all-gather":
+        # A gather along a later dimension copies its result, and that of a few layers is small.
+        rows = next(k for k in range(rows, 0, -1) if length % k == 0)
+    elif member.size <= bucket * backend_of(group).most_buckets_in_a_leaf:
+        return collective
+    return dataclasses.replace(collective, turns=-(-length // rows), by_permutes=False)
 
 
 def _routed(group: Group, collective: Collective, overlap: Overlap | None) -> Collective:

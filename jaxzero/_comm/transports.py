@@ -4,9 +4,8 @@ A bucket is a buffer of N rows. Row r holds device r's shard of every array in i
 static and the same everywhere. An array that is alone in its bucket is sent as it is.
 """
 
-import dataclasses
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ from jaxzero._comm import permutes
 from jaxzero._comm.backends import BESIDE, Backend, Overlap, backend_of
 from jaxzero._comm.collectives import Arrays, Collective, Member, sum_dtype
 from jaxzero._comm.topology import Grid
-from jaxzero._core.compat import vary
+from jaxzero._core.compat import barrier, vary
 from jaxzero._core.dtypes import as_bits, from_bits
 from jaxzero._core.group import Group
 from jaxzero._core.shard import pad, zero_shard
@@ -46,8 +45,7 @@ def run(
             dtype = sum_dtype(group, operands[0].dtype)
             results = permutes.sum_scatter(collective, operands, dtype, overlap)
         elif collective.kind == "all-gather":
-            gather = _all_gather_in_turns if collective.turns > 1 else _all_gather
-            results = gather(backend, collective, operands, for_model, overlap)
+            results = _all_gather(backend, collective, operands, for_model, overlap)
         elif collective.kind == "all-reduce":
             results = _all_reduce(backend, collective, operands)
         else:
@@ -73,10 +71,15 @@ def _sum_scatter(
 ) -> jax.Array:
     members = collective.members
     split: Any = members[0].split
+    if collective.turns > 1:
+        send = functools.partial(_sum_scatter, group, backend, collective.piece, overlap=BESIDE)
+        return _in_pieces(collective, pad(arrays[0], split), lambda x: send([x]))
     if len(members) == 1 and backend.sends_in_place(split):
         buffer = pad(arrays[0], split).astype(collective.dtype)
     else:
-        buffer = backend.pack_as(list(map(_as_rows, arrays, members)), collective.dtype)
+        pairs: Any = zip(arrays, (member.split for member in members), strict=True)
+        rows = [backend.as_rows(pad(x, own), own) for x, own in pairs]
+        buffer = backend.pack_as(rows, collective.dtype)
         split = split.at(0)
     if collective.kind == "all-to-all":
         return backend.sum_by_all_to_all(buffer, split, sum_dtype(group, buffer.dtype), overlap)
@@ -119,6 +122,11 @@ def _all_gather(
 
     members = collective.members
     split: Any = members[0].split
+    if collective.turns > 1:
+        send = functools.partial(
+            _all_gather, backend, collective.piece, for_model=for_model, overlap=BESIDE
+        )
+        return [_unpad(_in_pieces(collective, shards[0], lambda x: send([x])[0]), members[0])]
     # A model gathers only what is rounded already, so it can do without the bit cast.
     if backend.bit_casts_freely or not for_model:
         shards = list(map(as_bits, shards))
@@ -127,22 +135,40 @@ def _all_gather(
     else:
         buffer = all_gather(backend.pack([x.reshape(1, -1) for x in shards]), 0)
         columns = backend.unpack(buffer, [x.size for x in shards])
-        padded = list(map(_from_rows, columns, members))
+        pairs: Any = zip(columns, members, strict=True)
+        padded = [backend.from_rows(x, m.split, m.sharding.padded_shape) for x, m in pairs]
     return [from_bits(x, collective.dtype) for x in map(_unpad, padded, members)]
 
 
-def _all_gather_in_turns(
-    backend: Backend,
-    collective: Collective,
-    shards: list[jax.Array],
-    for_model: bool,
-    overlap: Overlap,
-) -> list[jax.Array]:
-    (member,), (shard,) = collective.members, shards
-    split: Any = member.split
-    row = Member(member.key, member.shape[1:], split.at(split.dim - 1))
-    one = dataclasses.replace(collective, members=(row,), turns=1)
-    return [lax.map(lambda x: _all_gather(backend, one, [x], for_model, BESIDE)[0], shard)]
+def _in_pieces(
+    collective: Collective, x: jax.Array, send: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """The shard of the padded block `x`, or the reverse, from a `send` for each piece."""
+    whole, piece = (each.members[0].sharding for each in (collective, collective.piece))
+    length, rows = whole.shard_shape[0], piece.shard_shape[0]
+    shape = whole.shard_shape
+    if collective.kind == "all-gather":  # Each piece comes without its padding.
+        shape = (whole.padded_shape[0], *whole.shape[1:])
+
+    def by_device(x: jax.Array) -> jax.Array:
+        """A block that is split along its first dimension has `length` rows for each device."""
+        return x.reshape(-1, length, *x.shape[1:])
+
+    def sent(i: Any) -> jax.Array:  # The last slice moves back to stay in bounds, here and below.
+        part = lax.dynamic_slice_in_dim(
+            by_device(x), i * rows, rows, 1, allow_negative_indices=False
+        )
+        return send(part.reshape(-1, *x.shape[1:])).reshape(-1, rows, *shape[1:])
+
+    def turn(i: Any, out: jax.Array) -> jax.Array:
+        out = lax.dynamic_update_slice_in_dim(
+            by_device(out), sent(i), i * rows, 1, allow_negative_indices=False
+        )
+        return out.reshape(shape)
+
+    # Made any sooner, the result could not take the place of the parameter that it replaces.
+    zero, x = barrier([jnp.zeros_like(jax.eval_shape(sent, 0), shape=()), x])
+    return lax.fori_loop(0, collective.turns, turn, lax.broadcast(zero, shape))
 
 
 def _all_reduce(
@@ -165,18 +191,6 @@ def _combine(collective: Collective, x: jax.Array) -> jax.Array:
     flag = jnp.isnan(x).astype(x.dtype) * (1 if collective.combine == "max" else -1)
     extreme, any_nan = reduce(jnp.stack([x, flag]), collective.axes)
     return jnp.where(any_nan != 0, jnp.nan, extreme)
-
-
-def _as_rows(x: jax.Array, member: Member) -> jax.Array:
-    split: Any = member.split
-    before = math.prod(member.shape[: split.dim])
-    return pad(x, split).reshape(before, split.n, -1).swapaxes(0, 1).reshape(split.n, -1)
-
-
-def _from_rows(rows: jax.Array, member: Member) -> jax.Array:
-    split: Any = member.split
-    before = math.prod(member.shape[: split.dim])
-    return rows.reshape(split.n, before, -1).swapaxes(0, 1).reshape(member.sharding.padded_shape)
 
 
 def _unpad(x: jax.Array, member: Member) -> jax.Array:

@@ -121,7 +121,10 @@ def _abstract(layout: Layout, positions: Iterable[int]) -> Leaves:
 
 
 def _collectives(group: Group, update: UpdateProgram) -> dict[str, list[Collective]]:
-    """The records that a step of one microbatch would run, by their purpose."""
+    """The records that a step of one microbatch would run, by their purpose.
+
+    The model is not known here, so every weight counts as gathered again for the backward pass.
+    """
     layout, context, sent = update.layout, group.context, {}
     if context.reduction != "none":
         grads = _abstract(layout, update.fused_positions(update.needs_grad))
