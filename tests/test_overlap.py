@@ -25,6 +25,7 @@ from jax.sharding import PartitionSpec as P
 from test_random_losses import by_hand
 
 import jaxzero
+from jaxzero._comm.buckets import BucketLimits
 from jaxzero._comm.topology import grid_at
 
 bf16 = jnp.bfloat16
@@ -137,7 +138,7 @@ def test_16_bit_gradients_are_summed_in_float32(platform, monkeypatch):
     x = np.zeros((4, 4), bf16) + np.array([256, 1, 1, 1], bf16)[:, None]
     grads, hlo = stepped(auto(mesh_of(), 3), loss, np.zeros((4, 4, 4), bf16), x)
     assert np.unique(grads).tolist() == [259 / 4]
-    assert not collectives(hlo, "reduce-scatter")
+    assert bool(collectives(hlo, "reduce-scatter")) == (platform == "cpu")
 
 
 def test_a_number_as_bucket_size_keeps_psum_scatter(monkeypatch):
@@ -196,3 +197,34 @@ def test_an_embeddings_gradient_is_sent_by_rows(shape, mode, stage):
     grads, hlo = stepped(auto(mesh_of(), stage), loss, table, (tokens, scales), **options)
     assert_close(grads, jax.grad(loss)(table, (tokens[:14], scales[:14])), 2e-4)
     assert not collectives(hlo, "reduce-scatter") + collectives(hlo, "all-to-all")
+
+
+@pytest.mark.parametrize(
+    ("place", "transport", "dtype"),
+    [("checked", "auto", jnp.float32), ("unchecked", "all_to_all", bf16), ("pmap", "auto", bf16)],
+)
+def test_a_large_leaf_is_sent_in_pieces(place, transport, dtype, monkeypatch):
+    needs_cpu()
+    monkeypatch.setattr("jaxzero._comm.backends._Cpu.auto_limits", BucketLimits(64, 16))
+    shapes = {
+        "rows": (92, 5),
+        "padded rows": (91, 5),
+        "columns": (23, 24),
+        "padded columns": (7, 51),
+        "stack": (6, 3, 8),
+        "flat": (301,),
+    }
+    params = random_tree(shapes, dtype)
+    optimizer, steps = optax.sgd(0.1), random_grads(params, 4, 2)
+    run = Run(optimizer, params, place, group_bucket_size="auto", transport=transport)
+    assert_like_optax(run, optimizer, params, steps)
+    if place != "pmap":
+        # The stack is small enough to be reduced whole.
+        assert run.hlo(steps[0]).count(" while(") == 2 * len(shapes) - 1
+        assert jaxzero.plan(run.tx, params).largest_temporary <= 4 * 6 * 3 * 8
+
+
+def test_large_leaves_that_are_split_on_a_later_dimension_share_a_bucket():
+    params = random_tree({"a": (3, 11001), "b": (3, 5, 2400)})
+    optimizer, steps = optax.sgd(0.1), random_grads(params, 4, 1)
+    assert_like_optax(Run(optimizer, params), optimizer, params, steps)
