@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 NEWEST ?= $(or $(shell .ci/newest-python),$(PYTHON))
 BENCH = PYTHONPATH=.:examples
 
-.PHONY: demo test lint wheel-test bench bench-peers bench-compile
+.PHONY: demo test lint wheel-test bench bench-peers bench-compile bench-compile-gpu bench-compile-tpu
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/train_lm.py $(ARGS)
@@ -30,18 +30,25 @@ bench: .venv-bench/ready
 bench-peers: .venv-peers/ready
 	$(MAKE) bench ARGS="--torch-python .venv-peers/bin/python $(ARGS)"
 
-# libtpu looks for a cloud metadata server, so it runs with no network.
-OFFLINE = unshare --map-root-user --net
-bench-compile: .venv-bench/ready .venv-gpu/ready .venv-tpu/ready
+bench-compile: bench-compile-gpu bench-compile-tpu
+
+bench-compile-gpu: .venv-gpu/ready
+	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only layers=scanned
+	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only layers=list
+	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only layers=list-of-8 mesh=8 stage=3
 	.venv-gpu/bin/python -m benchmarks.compile step h100-8
-	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.compile step v5e-8
-	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.compile step v5e-64
-	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.compile step v5p-8
-	.venv-gpu/bin/python -m benchmarks.compile llama h100-8
-	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.compile llama v5p-8 --only layers=scanned
-	.venv-bench/bin/python -m benchmarks.compile memory cpu-8
 	.venv-gpu/bin/python -m benchmarks.compile memory h100-8
-	$(OFFLINE) .venv-tpu/bin/python -m benchmarks.compile memory v5e-8
+	.venv-gpu/bin/python -m benchmarks.compile memory cpu-8
+
+# libtpu looks for a cloud metadata server, so it runs with no network.
+FOR_TPU = unshare --map-root-user --net .venv-tpu/bin/python -m benchmarks.compile
+bench-compile-tpu: .venv-tpu/ready
+	$(FOR_TPU) llama v5p-8 --only layers=scanned
+	$(FOR_TPU) llama v5e-64 --only layers=scanned stage=3
+	$(FOR_TPU) step v5e-8
+	$(FOR_TPU) step v5e-64
+	$(FOR_TPU) step v5p-8
+	$(FOR_TPU) memory v5e-8
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

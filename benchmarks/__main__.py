@@ -17,6 +17,7 @@ from benchmarks.tables import markdown
 from benchmarks.trees import WORKLOADS
 from benchmarks.values import require_same
 
+LLAMAS = {"llama-stage-2": "2", "llama-stage-3": "3"}
 SETTINGS = {"4 devices": (1, 4), "2 processes": (2, 1)}
 Results = dict[str, dict[str, dict[str, Any]]]  # By workload and setting, then by peer.
 
@@ -33,6 +34,9 @@ def launched(python: str, processes: int, devices: int, *command: str) -> dict[s
 
 
 def measure(workload: str, setting: str, torch_python: str | None) -> dict[str, Any]:
+    if workload in LLAMAS:
+        command = ("benchmarks.whole_step", LLAMAS[workload])
+        return launched(sys.executable, *SETTINGS[setting], *command)
     results = launched(sys.executable, *SETTINGS[setting], "benchmarks.step", workload)
     if torch_python and workload in WORKLOADS and setting == "2 processes":
         shapes = json.dumps([x.shape for x in jax.tree.leaves(WORKLOADS[workload])])
@@ -63,7 +67,7 @@ def table(peers: dict[str, dict[str, Any]]) -> str:
 
 
 def plot(results: Results, path: Path) -> None:
-    shown = {title: peers for title, peers in results.items() if not title.startswith("train")}
+    shown = {title: peers for title, peers in results.items() if title.split(",")[0] in WORKLOADS}
     columns = max(1, len(shown) // 2)
     figure = Figure(figsize=(4 * columns + 1, 5.5), layout="constrained")
     order = sorted(shown, key=lambda title: "processes" in title)
@@ -86,7 +90,7 @@ def plot(results: Results, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    choices = [*WORKLOADS, "train"]
+    choices = [*LLAMAS, *WORKLOADS, "train"]
     parser.add_argument("--workloads", nargs="+", choices=choices, default=choices)
     parser.add_argument(
         "--torch-python", metavar="PYTHON", help="one that has DeepSpeed and PyTorch"
