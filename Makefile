@@ -36,6 +36,7 @@ bench-compile-gpu: .venv-gpu/ready
 	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only layers=scanned
 	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only layers=list
 	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only layers=list-of-8 mesh=8 stage=3
+	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only optimizer=muon layers=scanned stage=3
 	.venv-gpu/bin/python -m benchmarks.compile step h100-8
 	.venv-gpu/bin/python -m benchmarks.compile memory h100-8
 	.venv-gpu/bin/python -m benchmarks.compile memory cpu-8

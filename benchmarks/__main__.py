@@ -17,7 +17,7 @@ from benchmarks.tables import markdown
 from benchmarks.trees import WORKLOADS
 from benchmarks.values import require_same
 
-LLAMAS = {"llama-stage-2": "2", "llama-stage-3": "3"}
+LLAMAS = {"llama-stage-2": ["2"], "llama-stage-3": ["3"], "llama-muon": ["3", "muon"]}
 SETTINGS = {"4 devices": (1, 4), "2 processes": (2, 1)}
 Results = dict[str, dict[str, dict[str, Any]]]  # By workload and setting, then by peer.
 
@@ -35,7 +35,7 @@ def launched(python: str, processes: int, devices: int, *command: str) -> dict[s
 
 def measure(workload: str, setting: str, torch_python: str | None) -> dict[str, Any]:
     if workload in LLAMAS:
-        command = ("benchmarks.whole_step", LLAMAS[workload])
+        command = ("benchmarks.whole_step", *LLAMAS[workload])
         return launched(sys.executable, *SETTINGS[setting], *command)
     results = launched(sys.executable, *SETTINGS[setting], "benchmarks.step", workload)
     if torch_python and workload in WORKLOADS and setting == "2 processes":

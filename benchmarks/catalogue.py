@@ -3,6 +3,7 @@
 `python -m benchmarks.catalogue` rewrites the table in docs/optimizers.md.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -119,8 +120,12 @@ def _with_arguments(function: Callable[..., Any]) -> Factory:
 
 def table() -> str:
     """Each optimizer on 1.3M bf16 parameters over 8 devices."""
-    shapes = {"matrix": (1024, 1024), "tensor": (4, 256, 256), "vector": (1024,)}
-    params = {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in shapes.items()}
+    leaf = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16)
+    params = {
+        "matrix": [leaf((256, 512))] * 8,
+        "tensor": leaf((4, 256, 256)),
+        "vector": leaf((1024,)),
+    }
     lines = ["| Optimizer | Runs | State per device | Unsharded |", "|---|---|--:|--:|"]
     for name, factory in discover().items():
         if name in REFUSED or name in CALL_THE_LOSS:
@@ -131,7 +136,9 @@ def table() -> str:
             jaxzero.zero(factory(), "data", mesh=AbstractMesh((8,), ("data",))), params
         )
         large = sorted({item.operation for item in plan.fallbacks if item.size > 16 * 1024})
-        runs = "gathers for " + ", ".join(f"`{op}`" for op in large) if large else "on shards"
+        is_shared = any(x.kind == "all-to-all" for x in plan.collectives)
+        runs = "shared out" if is_shared else "on shards"
+        runs = "gathers for " + ", ".join(f"`{op}`" for op in large) if large else runs
         ours, theirs = (m.masters + m.optimizer_state for m in (plan.memory, plan.replicated))
         lines.append(f"| `{name}` | {runs} | {ours:,} | {theirs:,} |")
     return "\n".join(lines) + "\n"

@@ -1,7 +1,7 @@
 """A whole training step of Llama 3 8B, under jaxzero and under `jit` with sharding annotations.
 
 The model knows nothing of jaxzero. The weights are bf16, the layers have a remat each and are
-scanned or in a list, and the optimizer is clipped AdamW.
+scanned or in a list, and the optimizer is clipped AdamW, or Muon for the scanned matrices.
 Each device along the data axis gets one sequence of 2,048 tokens.
 """
 
@@ -27,7 +27,18 @@ from benchmarks import hlo, peers
 from benchmarks.estimate import Fabric
 from benchmarks.tables import markdown
 
-OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+Optimizer = optax.GradientTransformation
+
+
+def _stacks_only(params: Any) -> Any:
+    numbers = optax.contrib.MuonDimensionNumbers(1, 2)
+    return jax.tree.map(lambda x: numbers if x.ndim == 3 else None, params)
+
+
+OPTIMIZERS = {
+    "adamw": optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3)),
+    "muon": optax.contrib.muon(1e-2, muon_weight_dimension_numbers=_stacks_only),
+}
 TOKENS, HEAD_WIDTH = 2048, 128
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -122,20 +133,24 @@ class Training(NamedTuple):
     plain: Callable[[Any], Any] = lambda params: params
 
 
-def annotated(mesh: Mesh, shapes: Any, stage: int) -> Training:
+def annotated(mesh: Mesh, shapes: Any, stage: int, optimizer: Optimizer) -> Training:
     """The compiler chooses to sum gradients in bf16."""
     model = "model" if "model" in mesh.shape else None
     sharded, replicated = peers.on(mesh, specs(shapes, "data", model)), peers.on(mesh, P())
 
     def start(params: Any) -> tuple[Any, Any]:
         masters = optax.tree.cast(params, jnp.float32)
-        return params, (masters, OPTIMIZER.init(masters))
+        return params, (masters, optimizer.init(masters))
 
     arguments = jax.eval_shape(start, shapes)
-    inner = arguments[1][1]
-    of_inner = optax.tree.map_params(
-        OPTIMIZER, lambda _, s: s, inner, sharded, transform_non_params=lambda _: replicated
-    )
+    by_path = dict(jax.tree.leaves_with_path(sharded))
+
+    def like_its_parameter(path: tuple[Any, ...], _: Any) -> Any:
+        return next(
+            (by_path[path[i:]] for i in range(len(path)) if path[i:] in by_path), replicated
+        )
+
+    of_inner = jax.tree.map_with_path(like_its_parameter, arguments[1][1])
     shardings = (
         sharded if stage == 3 else peers.on(mesh, specs(shapes, None, model)),
         (sharded, of_inner),
@@ -149,7 +164,7 @@ def annotated(mesh: Mesh, shapes: Any, stage: int) -> Training:
 
     def step(params: Any, state: Any, rows: jax.Array) -> Any:
         grads = lax.with_sharding_constraint(jax.grad(loss)(params, rows, wrap), sharded)
-        updates, inner = OPTIMIZER.update(optax.tree.cast(grads, jnp.float32), state[1], state[0])
+        updates, inner = optimizer.update(optax.tree.cast(grads, jnp.float32), state[1], state[0])
         masters = optax.apply_updates(state[0], updates)
         params = lax.with_sharding_constraint(optax.tree.cast(masters, jnp.bfloat16), sharded)
         return params, (masters, inner)
@@ -161,10 +176,12 @@ def annotated(mesh: Mesh, shapes: Any, stage: int) -> Training:
     )
 
 
-def with_jaxzero(mesh: Mesh, shapes: Any, stage: int, **settings: Any) -> Training:
+def with_jaxzero(
+    mesh: Mesh, shapes: Any, stage: int, optimizer: Optimizer, **settings: Any
+) -> Training:
     model = specs(shapes, None, "model") if "model" in mesh.shape else None
     tx = jaxzero.zero(
-        OPTIMIZER,
+        optimizer,
         "data",
         mesh=mesh,
         stage=stage,
@@ -200,6 +217,7 @@ def compare(devices: Mesh, only: list[str]) -> str:
     """One device's memory and traffic, for `jit` and for jaxzero with each `reduce_dtype`.
 
     `only` has words of the labels. Of each kind, such as `stage=`, a row must have one of them.
+    The optimizer is AdamW unless one is named.
     """
     meshes = {str(devices.size): devices}
     if devices.size == 8:
@@ -213,14 +231,17 @@ def compare(devices: Mesh, only: list[str]) -> str:
     for word in only:
         kind, _, value = word.partition("=")
         chosen[kind].append(value)
+    chosen.setdefault("optimizer", ["adamw"])
     fabric = Fabric.of(devices)
     sizes = ["parameters and state", "peak", "sent", "exposed", "sent x links"]
     rows = [["GB on a device", *sizes, "estimated ms", "seconds to trace and compile"]]
-    for form, layout, stage, name in itertools.product(forms, meshes, "23", STEPS):
-        label = {"layers": form, "mesh": layout, "stage": stage, "step": name}
+    kinds = {"optimizer": OPTIMIZERS, "layers": forms, "mesh": meshes, "stage": "23", "step": STEPS}
+    for words in itertools.product(*kinds.values()):
+        label, (optimizer, form, layout, stage, name) = dict(zip(kinds, words, strict=True)), words
         if all(label[kind] in values for kind, values in chosen.items()):
             started, mesh, model = time.perf_counter(), meshes[layout], forms[form]
-            program = compiled(mesh, STEPS[name](mesh, model.shapes(), int(stage)))
+            training = STEPS[name](mesh, model.shapes(), int(stage), OPTIMIZERS[optimizer])
+            program = compiled(mesh, training)
             seconds = time.perf_counter() - started
             transfers = hlo.transfers(program.as_text(), fabric.coords or mesh.size)
             nbytes = [

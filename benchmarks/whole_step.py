@@ -20,13 +20,15 @@ TOKENS, TURNS, STEPS_A_TURN = 64, 10, 3
 NAMES = {"jit": "jit with annotations", "float32": "jaxzero auto"}
 
 
-def measure(mesh: Mesh, stage: int) -> dict[str, dict[str, Any]]:
+def measure(mesh: Mesh, stage: int, optimizer: llama.Optimizer) -> dict[str, dict[str, Any]]:
     """The entrants take turns, from the same weights and on the same batch."""
     rng, shapes = np.random.default_rng(0), MODEL.shapes()
     initial = jax.tree.map(lambda x: rng.normal(x.ndim == 1, 0.05, x.shape).astype(x.dtype), shapes)
     rows = rng.integers(MODEL.vocabulary, size=(mesh.size, TOKENS + 1), dtype=np.int32)
     rows = jax.device_put(rows, peers.on(mesh, P("data")))
-    trainings = {name: llama.STEPS[key](mesh, shapes, stage) for key, name in NAMES.items()}
+    trainings = {
+        name: llama.STEPS[key](mesh, shapes, stage, optimizer) for key, name in NAMES.items()
+    }
     carried, results = {}, {}
 
     def timed(name: str) -> float:
@@ -61,9 +63,11 @@ def measure(mesh: Mesh, stage: int) -> dict[str, dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stage", type=int, choices=[2, 3])
+    parser.add_argument("optimizer", nargs="?", choices=llama.OPTIMIZERS, default="adamw")
     args = parser.parse_args()
     launch.join()
-    results = measure(Mesh(np.array(jax.devices()), ("data",)), args.stage)
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    results = measure(mesh, args.stage, llama.OPTIMIZERS[args.optimizer])
     if jax.process_index() == 0:
         print(json.dumps(results))
 

@@ -46,15 +46,24 @@ def say(text: str) -> None:
         print(text.encode(encoding, "replace").decode(encoding), flush=True)
 
 
+def _schedule(peak: float, steps: int) -> optax.Schedule:
+    return optax.warmup_cosine_decay_schedule(peak / 20, peak, steps // 20, steps, peak / 10)
+
+
+def _matrices(params: Any) -> Any:
+    return jax.tree.map(lambda x: x.ndim > 1, params)
+
+
 def adamw(peak: float, steps: int) -> optax.GradientTransformation:
     """Clipping, a warm-up and decay, and weight decay on matrices only."""
-    schedule = optax.warmup_cosine_decay_schedule(peak / 20, peak, steps // 20, steps, peak / 10)
-    return optax.chain(
-        optax.clip_by_global_norm(1.0),
-        optax.adamw(
-            schedule, weight_decay=0.1, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)
-        ),
-    )
+    inner = optax.adamw(_schedule(peak, steps), weight_decay=0.1, mask=_matrices)
+    return optax.chain(optax.clip_by_global_norm(1.0), inner)
+
+
+def muon(peak: float, steps: int) -> optax.GradientTransformation:
+    """The same with Muon for the matrices, scaled so that Adam's learning rate suits it."""
+    inner = optax.contrib.muon(_schedule(peak, steps), weight_decay=0.1, consistent_rms=0.2)
+    return optax.chain(optax.clip_by_global_norm(1.0), inner)
 
 
 def device_bytes(tree: Any) -> int:

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 import jaxzero
 
 ROWS = 32
+OPTIMIZERS = {"adamw": loop.adamw, "muon": loop.muon}
 
 
 def sharded_step(
@@ -51,6 +52,7 @@ def ready_made_step(
 def main() -> None:
     parser = loop.arguments(__doc__, steps=240)
     parser.add_argument("--stage", type=int, choices=[1, 2, 3], default=2)
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
     parser.add_argument("--microbatches", type=loop.positive, default=1)
     parser.add_argument(
         "--dtype",
@@ -66,7 +68,7 @@ def main() -> None:
 
     launch.join()
     mesh = Mesh(np.array(jax.devices()), ("data",))
-    optimizer = loop.adamw(4e-3, args.steps)
+    optimizer = OPTIMIZERS[args.optimizer](4e-3, args.steps)
     tx = jaxzero.zero(
         optimizer,
         "data",

@@ -91,9 +91,10 @@ def test_lamb_on_500_leaves_has_a_handful_of_all_reduces():
     assert lowered.count("stablehlo.all_gather") == 1
 
 
-def test_muons_gathers_travel_together():
-    hlo = hlo_of(random_tree(SIX_LEAVES), optax.contrib.muon(0.1))
-    assert len(collectives(hlo, "all-gather")) == 3  # Coefficients, momenta and new parameters.
+def test_gathers_for_operations_with_no_rule_travel_together():
+    spectrum = optax.stateless_with_tree_map(lambda g, _: jnp.fft.fftn(g).real)
+    hlo = hlo_of(random_tree(SIX_LEAVES), spectrum)
+    assert len(collectives(hlo, "all-gather")) == 2  # The operands, and the new parameters.
 
 
 @pytest.mark.parametrize(

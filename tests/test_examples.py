@@ -59,7 +59,7 @@ def test_an_encoding_is_not_guessed(tmp_path, encoding):
 
 
 def test_the_demo_saves_on_sigterm_and_resumes_at_another_stage(tmp_path):
-    demo = [ROOT / "examples" / "train_lm.py", "--checkpoint-dir", tmp_path]
+    demo = [ROOT / "examples" / "train_lm.py", "--checkpoint-dir", tmp_path, "--optimizer", "muon"]
     process = start("launch.py", "--processes", 2, "--devices", 1, *demo, "--checkpoint-every", 3)
     deadline = time.monotonic() + 150
     while latest_step(tmp_path) is None and process.poll() is None and time.monotonic() < deadline:

@@ -8,6 +8,7 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+import matrix_optimizers as m
 import numpy as np
 import pytest
 from harness import mesh_of
@@ -19,8 +20,10 @@ from jaxzero import DistContext, _partitioner
 from jaxzero._core.group import locate
 from jaxzero._core.shard import fill_padding, take_shard
 from jaxzero._core.sharding import Sharding, Split, axes_of
+from jaxzero._matrices import Sharer
 from jaxzero._partitioner.graph import ELEMENTWISE
 from jaxzero._partitioner.rules import RULES
+from jaxzero._partitioner.schedule import as_traced
 
 
 def axis_of(rng, x):
@@ -133,12 +136,25 @@ OPERATIONS = [
 ]
 
 
-def random_program(seed):
+def over_matrices(rng, x, y):
+    """Work on each matrix of a stack, which may lie on any axes."""
+    x = x if x.ndim > 1 else jnp.outer(x, jnp.cos(x))
+    work = rng.choice([m.unrolled, m.whitened, m.solved, lambda g: m.newton_root(gram(g)) @ g])
+    x = jnp.tanh(x.transpose(rng.sample(range(x.ndim), x.ndim))) + 2
+    result = lambda: m.stacked(work, x)(x)  # noqa: E731
+    return result() if rng.random() < 0.7 else lax.cond(y.sum() > 0, result, lambda: x)
+
+
+def gram(g):
+    return g @ g.T / g.size + jnp.eye(len(g))
+
+
+def random_program(seed, operations):
     def program(*arguments):
         rng, values = random.Random(seed), list(arguments)
         for _ in range(12):
             x = rng.choice([value for value in values if value.ndim])
-            values.append(rng.choice(OPERATIONS)(rng, x, rng.choice(values)))
+            values.append(rng.choice(operations)(rng, x, rng.choice(values)))
         return values[len(arguments) :]
 
     return program
@@ -148,16 +164,17 @@ def by_zero(x, dim, n):
     return Sharding(x.shape, (Split(True, ("data",), n, dim),))
 
 
-def scheduled(fn, arrays, shardings, mesh):
+def scheduled(fn, arrays, shardings, mesh, shares=False):
     group = locate(DistContext("data", mesh=mesh))
+    steps = Sharer(group.per_device()) if shares else as_traced
     block, shapes = _partitioner.trace(fn, *arrays)
     outputs = [group.shard(Sharding(x.shape), x.dtype) for x in shapes]
     held = {x: sharding.splits for x, sharding in zip(block.arguments, shardings, strict=True)}
-    return _partitioner.schedule(block, held, [x.splits for x in outputs]), outputs
+    return _partitioner.schedule(block, held, [x.splits for x in outputs], steps), outputs
 
 
-def partitioned(fn, arrays, shardings, mesh, check):
-    plan, outputs = scheduled(fn, arrays, shardings, mesh)
+def partitioned(fn, arrays, shardings, mesh, check, shares=False):
+    plan, outputs = scheduled(fn, arrays, shardings, mesh, shares)
 
     def on_device(*arrays):
         shards = [
@@ -173,8 +190,9 @@ def partitioned(fn, arrays, shardings, mesh, check):
 
 
 def assert_same_on_shards(seed, arrays, shardings, mesh):
-    program = random_program(seed)
-    results = partitioned(program, arrays, shardings, mesh, check=seed % 4 > 0)
+    shares = seed % 3 == 0  # A third of the programs have their work on matrices shared out.
+    program = random_program(seed, OPERATIONS + [over_matrices, product] * 3 * shares)
+    results = partitioned(program, arrays, shardings, mesh, seed % 4 > 0, shares)
     for actual, expected in zip(results, jax.jit(program)(*arrays), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=False)
 

@@ -79,9 +79,10 @@ def test_70b_parameters_on_1024_devices():
 
 
 def test_it_prints_fallbacks_with_their_leaves_as_text():
-    plan = planned({"<b>[x]": np.ones((8, 8), np.float32)}, 4, optax.contrib.muon(1))
-    assert ("scan", "params['<b>[x]']", 64) in [tuple(vars(f).values()) for f in plan.fallbacks]
-    assert "scan on params['<b>[x]']" in str(plan)
+    flipped = optax.stateless_with_tree_map(lambda g, _: jnp.flip(g))
+    plan = planned({"<b>[x]": np.ones((8, 8), np.float32)}, 4, flipped)
+    assert ("rev", "params['<b>[x]']", 64) in [tuple(vars(f).values()) for f in plan.fallbacks]
+    assert "rev on params['<b>[x]']" in str(plan)
     assert "Activations are not counted" in str(plan)
     assert "<b>" not in plan._repr_html_()
     assert not planned(PARAMS, 4, optax.lamb(1)).fallbacks

@@ -165,10 +165,11 @@ def pad(x: jax.Array, split: Split) -> jax.Array:
     return jnp.pad(x, widths) if missing else x
 
 
-def take_shard(x: jax.Array, splits: Splits) -> jax.Array:
-    """This device's part of `x` under each of `splits` in turn."""
+def take_shard(x: jax.Array, splits: Splits, part: Any = None) -> jax.Array:
+    """This device's part of `x` under each of `splits` in turn, or else the given `part`."""
     for split in splits:
-        x, dim, index = pad(x, split), split.dim, lax.axis_index(split.axes)
+        x, dim = pad(x, split), split.dim
+        index = lax.axis_index(split.axes) if part is None else part
         rows = x.shape[dim] // split.n
         if x.shape[dim] < 2**31:
             x = lax.dynamic_slice_in_dim(x, index * rows, rows, dim, allow_negative_indices=False)

@@ -19,9 +19,11 @@ from jaxzero._core.shard import data_of, fill_padding, is_shard
 from jaxzero._core.sharding import Sharding, Splits
 from jaxzero._core.trees import FlatParams
 from jaxzero._core.types import ExtraArgs, Grads, Leaves, OptState, Params
+from jaxzero._matrices import Sharer
 from jaxzero._optimizer.extras import as_abstract, as_given
 from jaxzero._optimizer.fusion import Fusion
 from jaxzero._optimizer.layout import Layout, LeafSpec, model_axes_of, state_shardings
+from jaxzero._partitioner.schedule import Steps, as_traced
 
 
 class Program:
@@ -68,12 +70,15 @@ class Program:
         return self.block.arguments[position] in self.block.reads
 
     def _schedule(
-        self, arguments: Sequence[Sharding | None], results: Sequence[Sharding] | None
+        self,
+        arguments: Sequence[Sharding | None],
+        results: Sequence[Sharding] | None,
+        steps: Steps = as_traced,
     ) -> partitioner.Schedule:
         pairs = zip(self.block.arguments, arguments, strict=True)
         held = {value: sharding.splits for value, sharding in pairs if sharding}
         wanted = None if results is None else [x.splits for x in results]
-        return partitioner.schedule(self.block, held, wanted)
+        return partitioner.schedule(self.block, held, wanted, steps)
 
     def _run(self, plan: partitioner.Schedule, arguments: Sequence[Any]) -> list[jax.Array]:
         """Shards of the results, with zeros for padding and with no weak types."""
@@ -189,7 +194,7 @@ class UpdateProgram(Program):
         layout = self.layout
         arguments = self._in_order(layout.shardings, layout.inner_shardings, layout.shardings)
         results = [*layout.shardings.values(), *self.new_layout.inner_shardings.values()]
-        return self._schedule(arguments + self.extra_shardings, results)
+        return self._schedule(arguments + self.extra_shardings, results, Sharer(self.group))
 
     def __call__(
         self, grads: Leaves, state: Leaves, weights: Leaves, extra: Sequence[Any]

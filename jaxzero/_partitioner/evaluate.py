@@ -1,5 +1,6 @@
 """Carries out a schedule on one device, inside a mapped function."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -26,13 +27,20 @@ def evaluate(group: Group, plan: Schedule, arguments: Sequence[Any]) -> list[Any
     return _Frame(group, group.is_checked(), plan, {}).run(arguments)
 
 
+def evaluate_part(group: Group, plan: Schedule, arguments: Sequence[Any], part: Any) -> list[Any]:
+    """Like `evaluate`, for one `part` of a stack, whose split names no mesh axis."""
+    return _Frame(group, False, plan, {}, part).run(arguments)
+
+
+@dataclasses.dataclass
 class _Frame:
     """One run of one block."""
 
-    def __init__(
-        self, group: Group, checked: bool, plan: Schedule, captured: dict[Version, Any]
-    ) -> None:
-        self.group, self.checked, self.plan, self.arrays = group, checked, plan, dict(captured)
+    group: Group
+    checked: bool
+    plan: Schedule
+    arrays: dict[Version, Any]
+    part: Any = None
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         plan = self.plan
@@ -45,6 +53,9 @@ class _Frame:
                     results = (self.control_flow if task.bodies else self.primitive)(task, operands)
                 versions = zip(task.op.outputs, task.results, strict=True)
                 self.arrays.update(zip(versions, results, strict=True))
+            for joint in wave.joint:
+                results = joint({operand: self.read(*operand) for operand in joint.operands})
+                self.arrays.update(zip(joint.results, results, strict=True))
             self.communicate(wave)
         return [self.read(*pair) for pair in zip(plan.block.results, plan.results, strict=True)]
 
@@ -73,7 +84,7 @@ class _Frame:
         else:
             kept = surviving(self.plan.held[value], splits)
             missing = tuple(split for split in splits if split not in kept)
-            shard = take_shard(jnp.asarray(self.read(value, kept)), missing)
+            shard = take_shard(jnp.asarray(self.read(value, kept)), missing, self.part)
         self.arrays[value, splits] = shard = vary(shard, axes_of(splits))
         return shard
 
@@ -118,7 +129,7 @@ class _Frame:
             return [vary(x, common.union(axes_of(s))) for x, s in zip(arrays, splits, strict=False)]
 
         def call(body: Schedule, arguments: Sequence[Any] = ()) -> list[Any]:
-            frame = _Frame(self.group, self.checked, body, captured)
+            frame = dataclasses.replace(self, plan=body, arrays=dict(captured))
             return typed(frame.run(arguments), body.results)
 
         if op.name == "cond":
@@ -134,7 +145,7 @@ class _Frame:
             return results[:carries], results[carries:]
 
         options = {name: op.params[name] for name in ("length", "reverse", "unroll")}
-        carry, stacked = lax.scan(turn, start, operands[carries:count], **options)
+        carry, stacked = lax.scan(turn, start, operands[carries:count], **options | task.params)
         return carry + stacked
 
 

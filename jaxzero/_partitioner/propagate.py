@@ -11,6 +11,7 @@ from jaxzero._core.types import Axes
 from jaxzero._partitioner.analysis import every_op, flows
 from jaxzero._partitioner.graph import ELEMENTWISE, Block, Op, Value
 from jaxzero._partitioner.rules import RULES, Dim, Site
+from jaxzero._partitioner.stack_rules import STACK_RULES
 
 
 @dataclasses.dataclass(slots=True)
@@ -23,7 +24,7 @@ class Task:
         results: How each result is split.
         params: The primitive's parameters that change.
         padding: What the operands' padding must hold, if that matters.
-        combine: How the results have yet to be reduced, over `combine_axes`.
+        combine: How the results have yet to be reduced, over `combine_axes`, if `is_partial`.
         bodies: The `Schedule` of each branch or loop body.
     """
 
@@ -34,6 +35,7 @@ class Task:
     padding: Any = None
     combine: Combine = "sum"
     combine_axes: Axes = ()
+    is_partial: bool = False
     bodies: Sequence[Any] = ()
 
 
@@ -47,8 +49,11 @@ class Preferences:
     def __init__(self, block: Block, known: Iterable[tuple[Value, Splits]]) -> None:
         self._block, self._known = block, [(value, splits) for value, splits in known if splits]
 
+    def splits(self, value: Value) -> Splits:
+        return self._spread.get(value, ())
+
     def dim(self, value: Value, kind: Split) -> Dim:
-        return dim_of(kind, self._spread.get(value, ()))
+        return dim_of(kind, self.splits(value))
 
     @functools.cached_property
     def _spread(self) -> dict[Value, Splits]:
@@ -87,13 +92,14 @@ def propagate(op: Op, held: Mapping[Value, Splits], preferences: Preferences) ->
     used: list[Split] = []
     task = Task(op, [], [])
     kinds = sorted({kind_of(split) for x in op.inputs for split in held[x]})
-    if op.name not in RULES or op.varies:
+    rules = RULES if any(kind.axes for kind in kinds) else STACK_RULES
+    if op.name not in rules or op.varies:
         kinds = []
     shapes, out = [x.shape for x in op.inputs], op.outputs[0].shape if kinds else ()
     for kind in kinds:
         preferred = functools.partial(preferences.dim, op.outputs[0], kind)
         site = Site(op, op.params | task.params, shapes, out, kind.n, preferred)
-        local = RULES[op.name](site, [dim_of(kind, held[x]) for x in op.inputs])
+        local = rules[op.name](site, [dim_of(kind, held[x]) for x in op.inputs])
         if local is None:
             continue
         splits, dims = [*operands, result], [*local.in_dims, local.out_dim]
@@ -108,7 +114,7 @@ def propagate(op: Op, held: Mapping[Value, Splits], preferences: Preferences) ->
         task.params |= local.params
         if local.combine:
             task.combine, task.combine_axes = local.combine, task.combine_axes + kind.axes
-            task.padding = local.padding if kind.by_zero else None
+            task.padding, task.is_partial = local.padding if kind.by_zero else None, True
     task.operands = list(zip(op.inputs, operands, strict=True))
     task.results = [result] * len(op.outputs)
     return task

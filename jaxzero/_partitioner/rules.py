@@ -215,13 +215,18 @@ def _dot_general(site: Site, dims: list[Dim]) -> Local | None:
     for position, pair in enumerate(zip(*batch, strict=True)):
         if agree(pair):
             return Local(pair, position)
-    left, right = dims
-    if left is not None and right is None:
-        return Local(dims, len(batch[0]) + _without(left, (*contracted[0], *batch[0])))
-    if left is None and right is not None:
+    # One operand keeps a split on a free dimension. The other is gathered, if it has any.
+    options, (left, right) = [], dims
+    if left is not None and left not in (*contracted[0], *batch[0]):
+        out = len(batch[0]) + _without(left, (*contracted[0], *batch[0]))
+        options.append(Local([left, None], out))
+    if right is not None and right not in (*contracted[1], *batch[1]):
         before = len(site.shapes[0]) - len(contracted[0])
-        return Local(dims, before + _without(right, (*contracted[1], *batch[1])))
-    return None
+        options.append(Local([None, right], before + _without(right, (*contracted[1], *batch[1]))))
+    if len(options) == 2 and math.prod(site.shapes[0]) < math.prod(site.shapes[1]):
+        options.reverse()
+    preferred = (x for x in options if len(options) == 1 or x.out_dim == site.preferred())
+    return next(preferred, options[0] if options else None)
 
 
 RULES: dict[str, Rule] = {

@@ -16,8 +16,8 @@ The number of collectives follows the depth of the graph, and not the number of 
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import jax
 
@@ -32,14 +32,34 @@ Held = Mapping[Value, Splits]
 Version = tuple[Value, Splits]  # A value, split in one way. A device may hold several of one value.
 
 
+class Joint(Protocol):
+    """Operations that the devices do together, with communication of their own."""
+
+    operands: list[Version]
+    results: list[Version]
+
+    def __call__(self, arrays: Mapping[Version, Any]) -> list[Any]: ...
+
+    def collectives(self) -> Iterator[Collective]: ...
+
+
+# Yields a block's work in order. Each step is scheduled, and `Held` filled in, before the next.
+Steps = Callable[[Block, Held, Preferences], Iterable[Op | Joint]]
+
+
+def as_traced(block: Block, held: Held, preferences: Preferences) -> list[Op]:
+    return block.ops
+
+
 @dataclasses.dataclass
 class Wave:
-    """Tasks that need no communication, and the versions that are gathered after them.
+    """Tasks that need no communication, then joint work, and the versions that are gathered.
 
     `gathers` gives, for each version, the first operation to need it.
     """
 
     tasks: list[Task] = dataclasses.field(default_factory=list)
+    joint: list[Joint] = dataclasses.field(default_factory=list)
     gathers: dict[Version, str] = dataclasses.field(default_factory=dict)
 
     def reductions(self, group: Group, arrays: Mapping[Version, Any]) -> list[Collective]:
@@ -88,10 +108,13 @@ class Schedule:
     def nested(self) -> Iterator["Schedule"]:
         """This schedule, and those of its branches and loops."""
         yield self
-        for wave in self.waves:
-            for task in wave.tasks:
-                for body in task.bodies:
-                    yield from body.nested()
+        for task in self.tasks():
+            for body in task.bodies:
+                yield from body.nested()
+
+    def tasks(self) -> Iterator[Task]:
+        """Its own, without those of its branches and loops."""
+        return (task for wave in self.waves for task in wave.tasks)
 
     def gathered(self) -> Iterator[tuple[Value, Splits, str]]:
         """Each gathered value, the splits that it loses, and the operation that needs that."""
@@ -105,6 +128,8 @@ class Schedule:
         shapes = _Shapes()
         for plan in self.nested():
             for wave in plan.waves:
+                for joint in wave.joint:
+                    yield from joint.collectives()
                 yield from wave.reductions(group, shapes)
                 for splits in wave.gather_rounds(plan.held):
                     yield from gathers_for(group, splits, shapes)
@@ -116,13 +141,15 @@ class _Shapes(dict[Version, Any]):
         return jax.ShapeDtypeStruct(Sharding(value.shape, splits).shard_shape, value.dtype)
 
 
-def schedule(block: Block, held: Held, results: Sequence[Splits] | None) -> Schedule:
+def schedule(
+    block: Block, held: Held, results: Sequence[Splits] | None, steps: Steps = as_traced
+) -> Schedule:
     """Plans `block`, given how its arguments are split and how its results must be.
 
     Values that `held` does not list are replicated. With no `results`, those stay as they fall.
     """
     known = [*held.items(), *zip(block.results, results or (), strict=False)]
-    return _schedule(block, held, results, Preferences(block, known))
+    return _schedule(block, held, results, Preferences(block, known), steps)
 
 
 def surviving(held: Splits, wanted: Splits) -> Splits:
@@ -145,7 +172,11 @@ def surviving(held: Splits, wanted: Splits) -> Splits:
 
 
 def _schedule(
-    block: Block, given: Held, results: Sequence[Splits] | None, preferences: Preferences
+    block: Block,
+    given: Held,
+    results: Sequence[Splits] | None,
+    preferences: Preferences,
+    steps: Steps = as_traced,
 ) -> Schedule:
     held = {value: given.get(value, ()) for value in (*block.arguments, *block.captures)}
     ready = dict.fromkeys(held, 0)
@@ -159,8 +190,17 @@ def _schedule(
         return ready[value] + 1
 
     last_effect = 0
-    for op in block.ops:
-        task = (_control_flow if op.blocks else propagate)(op, held, preferences)
+    for op in steps(block, held, preferences):
+        if not isinstance(op, Op):
+            wave = max(first_wave_with(*operand, "work on matrices") for operand in op.operands)
+            waves[wave].joint.append(op)
+            held.update(op.results)
+            ready.update((value, wave + 1) for value, _ in op.results)
+            continue
+        if op.blocks:
+            task = _control_flow(op, held, preferences, steps)
+        else:
+            task = propagate(op, held, preferences)
         wave = max((first_wave_with(*operand, op.name) for operand in task.operands), default=0)
         if op.effectful:
             wave = last_effect = max(wave, last_effect)
@@ -174,16 +214,25 @@ def _schedule(
     return Schedule(block, held, results, [waves[i] for i in sorted(waves)])
 
 
-def _control_flow(op: Op, outer: Held, preferences: Preferences) -> Task:
+def _control_flow(op: Op, outer: Held, preferences: Preferences, steps: Steps) -> Task:
     held = {value: () if op.varies else outer[value] for value in op.inputs + op.captures}
     if op.name == "cond":
-        return _branches(op, held, preferences)
+        return _branches(op, held, preferences, as_traced if op.varies else steps)
+    along = [split for x in op.inputs for split in held[x] if not (split.axes or split.dim)]
+    if along and op.params.get("carries") == 0:
+        return _map(op, along[0])
     while True:
         task = _loop(op, held, preferences)
-        lost = {kind_of(x) for body in task.bodies for _, xs, _ in body.gathered() for x in xs}
+        lost: dict[Value, set[Split]] = collections.defaultdict(set)
+        gathered = [(x, splits) for body in task.bodies for x, splits, _ in body.gathered()]
         # One gather before the loop, bucketed with others, is cheaper than one in every turn.
+        # That of what the body captures may be enough. If not, all operands lose the split.
+        captured = [pair for pair in gathered if pair[0] in held]
+        for x, splits in captured or gathered:
+            for value in [x] if captured else held:
+                lost[value].update(map(kind_of, splits))
         kept = {
-            value: surviving(splits, tuple(x for x in splits if kind_of(x) not in lost))
+            value: surviving(splits, tuple(x for x in splits if kind_of(x) not in lost[value]))
             for value, splits in held.items()
         }
         if kept == held:
@@ -191,10 +240,17 @@ def _control_flow(op: Op, outer: Held, preferences: Preferences) -> Task:
         held = kept
 
 
-def _branches(op: Op, held: Held, preferences: Preferences) -> Task:
-    offers = (_schedule(block, held, None, preferences).results for block in op.blocks)
+def _map(op: Op, split: Split) -> Task:
+    """The turns of a scan with no carry are independent, so a part of a stack takes its own."""
+    operands = [*((x, (split,)) for x in op.inputs), *((x, ()) for x in op.captures)]
+    params, body = {"length": op.params["length"] // split.n}, schedule(op.blocks[0], {}, None)
+    return Task(op, operands, [(split,)] * len(op.outputs), params, bodies=[body])
+
+
+def _branches(op: Op, held: Held, preferences: Preferences, steps: Steps) -> Task:
+    offers = (_schedule(block, held, None, preferences, steps).results for block in op.blocks)
     results = [max(offered, key=len) for offered in zip(*offers, strict=True)]
-    bodies = [_schedule(block, held, results, preferences) for block in op.blocks]
+    bodies = [_schedule(block, held, results, preferences, steps) for block in op.blocks]
     return Task(op, [(x, held[x]) for x in op.inputs + op.captures], results, bodies=bodies)
 
 

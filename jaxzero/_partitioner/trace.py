@@ -16,6 +16,7 @@ from jaxzero._partitioner.analysis import host_copy, is_known, prune
 from jaxzero._partitioner.graph import ELEMENTWISE, Block, Op, Origin, Value
 
 AxisSizes = Sequence[tuple[str, int]]
+ANY_ROW = "jaxzero_any_row"  # The scope of a reduction that only keeps a batched loop running.
 
 # Calls, by the parameter that holds their body.
 _CALLS = {
@@ -31,6 +32,7 @@ _CALLS = {
 _IDENTITIES = {"copy", "name", "reshard", "sharding_constraint"}
 _REDUCTIONS = {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
 _CALLBACKS = {"debug_callback", "debug_print", "io_callback"}
+_ONLY_IN_KERNELS = (("mosaic",), None)  # The platforms of a special case and its default.
 _NO_SCOPE = source_info_util.new_name_stack()
 _NEEDS_A_VALUE = (
     jax.errors.ConcretizationTypeError,
@@ -129,6 +131,12 @@ def inline(
         elif faithful:
             ops.append(_op(eqn, inputs, origin, faithful))
             outputs = ops[-1].outputs
+        elif name == "custom_linear_solve":
+            first, lengths = sum(eqn.params["const_lengths"][:2]), eqn.params["const_lengths"]
+            inputs = inputs[first : first + lengths[2]] + inputs[sum(lengths) :]
+            outputs = inline(eqn.params["jaxprs"].solve, inputs, ops, origin.scope)
+        elif name == "cond" and eqn.params.get("branches_platforms") == _ONLY_IN_KERNELS:
+            outputs = inline(eqn.params["branches"][-1], inputs[1:], ops, origin.scope)
         elif name in _IDENTITIES:
             outputs = inputs
         elif name == "optimization_barrier":  # One for each operand, as they are split apart.
@@ -174,7 +182,12 @@ def _batched_while(
             for new, old in zip(body(*carry), carry, strict=True)
         ]
 
-    return lax.while_loop(lambda carry: test(*carry)[0].any(), turn, list(operands[constants:]))
+    def any_row(carry: list[Any]) -> jax.Array:
+        (running,) = test(*carry)
+        with jax.named_scope(ANY_ROW):
+            return running.any()
+
+    return lax.while_loop(any_row, turn, list(operands[constants:]))
 
 
 def _calls_host(eqn: JaxprEqn) -> bool:

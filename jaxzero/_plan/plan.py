@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.tree_util import keystr
 from jax.typing import DTypeLike
 
+from jaxzero import _matrices
 from jaxzero._comm import collectives
 from jaxzero._comm.collectives import Collective
 from jaxzero._core.context import require
@@ -75,7 +76,7 @@ def plan(
     memory, replicated = _memory(group, update, init.shapes, jnp.dtype(grad_dtype))
     sent = _collectives(group, update)
     buckets = tuple(_buckets(group, update))
-    temporary = max((one.nbytes // one.turns for each in sent.values() for one in each), default=0)
+    buffer = max((one.nbytes // one.turns for each in sent.values() for one in each), default=0)
     return Plan(
         n=group.n,
         stage=group.context.stage,
@@ -83,10 +84,11 @@ def plan(
         memory=memory,
         replicated=replicated,
         buckets=buckets,
-        largest_temporary=temporary,
+        largest_temporary=max(buffer, _matrices.temporary_bytes(update.schedule)),
         collectives=tuple(_totals(sent)),
         fallbacks=tuple(_fallbacks(update, flat, init.shapes)),
-        advice=tuple(_advice(group, layout, memory, buckets, temporary)),
+        advice=tuple(_advice(group, layout, memory, buckets, buffer)),
+        matrix_flops=tuple(_matrices.flops_by_device(update.group, update.schedule)),
     )
 
 

@@ -1,5 +1,6 @@
 """What `plan` returns, and how it prints."""
 
+import collections
 import dataclasses
 import html
 from collections.abc import Sequence
@@ -62,10 +63,12 @@ class Plan:
         memory: What one device holds from step to step.
         replicated: The same for plain optax, with float32 masters and the model's own sharding.
         buckets: The buckets of the parameters that are updated.
-        largest_temporary: Bytes of the largest buffer of a collective, on top of `memory`.
+        largest_temporary: Bytes on top of `memory`: the largest buffer of a collective, or what
+            the optimizer's work on matrices takes.
         collectives: What one step of one microbatch asks for, before the compiler merges any.
         fallbacks: The optimizer's operations that cannot run on shards.
         advice: Settings that waste memory, and what to do about them.
+        matrix_flops: Each device's FLOPs for the optimizer's matrix products and decompositions.
     """
 
     n: int
@@ -78,6 +81,7 @@ class Plan:
     collectives: tuple[Traffic, ...]
     fallbacks: tuple[Fallback, ...]
     advice: tuple[str, ...]
+    matrix_flops: tuple[float, ...] = ()
 
     @property
     def bytes_per_device(self) -> int:
@@ -122,6 +126,7 @@ class Plan:
                 [f"Buckets ({self.padding:.2%} padding)", "dtype", "elements", "padding"], buckets
             ),
             _shortened(["Collectives in a step", "count", "sent"], traffic),
+            _shares(self.matrix_flops),
             _shortened(["Falls back on a gather", "elements"], fallbacks),
             *(f"Advice: {line}" for line in self.advice),
         ]
@@ -157,6 +162,13 @@ def table(rows: Sequence[Sequence[Any]]) -> str:
         for row in rows
     ]
     return "\n".join([lines[0], "-" * (sum(widths) + 2 * len(widths) - 2), *lines[1:]])
+
+
+def _shares(flops: Sequence[float]) -> str:
+    """Devices with like work share a row."""
+    counts = sorted(collections.Counter(flops).items(), reverse=True) if any(flops) else []
+    rows = [[f"{count:,}", f"{x:.3g}", f"{x / sum(flops):.1%}"] for x, count in counts]
+    return _shortened(["Devices that work on matrices", "FLOPs each", "share"], rows)
 
 
 def _shortened(header: list[str], rows: list[list[str]]) -> str:

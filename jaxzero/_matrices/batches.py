@@ -1,0 +1,114 @@
+"""Groups like regions into batches, and decides which of those are shared out."""
+
+import collections
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+
+from jaxzero._core.group import Group
+from jaxzero._core.sharding import Sharding, Splits, axes_of, others
+from jaxzero._core.types import Axes
+from jaxzero._matrices import costs
+from jaxzero._matrices.jobs import Dims, Job, job_of, signature
+from jaxzero._matrices.regions import phases
+from jaxzero._matrices.work import Batch, Work, sharing_axes
+from jaxzero._partitioner.graph import Block, Op, Value
+from jaxzero._partitioner.propagate import Preferences
+from jaxzero._partitioner.schedule import Held, Version, schedule
+
+
+class Sharer:
+    """The `Steps` of a schedule in which work on matrices is shared out."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._phases = group, functools.cache(phases)
+        self._jobs: dict[Hashable, Job] = {}
+
+    def __call__(self, block: Block, held: Held, preferences: Preferences) -> Iterator[Op | Work]:
+        if self._group.size(sharing_axes(self._group)) == 1:
+            yield from block.ops
+            return
+        for phase in self._phases(block):
+            yield from phase.ops
+            batches = self._batches(phase.regions, held, preferences)
+            level = sum(batch.flops / self._group.size(batch.axes) for batch in batches)
+            shared: dict[Axes, list[Batch]] = collections.defaultdict(list)
+            for batch in batches:
+                if self._is_better_on_shards(batch, held, level):
+                    yield from (op for region in batch.regions for op in region.ops)
+                else:
+                    shared[batch.axes].append(batch)
+            yield from (Work(self._group, each) for each in shared.values())
+
+    def _batches(self, regions: list[Block], held: Held, preferences: Preferences) -> list[Batch]:
+        batches: dict[Hashable, Batch] = {}
+        for region in regions:
+            if (key := signature(region)) not in self._jobs:
+                self._jobs[key] = job_of(self._group, region)
+            job = self._jobs[key]
+            placed = _placed(job, region, held)
+            axes = others(sharing_axes(self._group), axes_of(sum(placed, ())))
+            operands = [
+                # Vectors are gathered, all in one bucket.
+                _version(x, held[x] if costs.rank(x) > 1 else (), dims, placed, axes)
+                for x, dims in zip(region.arguments, job.operand_dims, strict=True)
+            ]
+            results = [
+                _version(x, preferences.splits(x) or self._default(x, dims), dims, placed, axes)
+                for x, dims in zip(region.results, job.result_dims, strict=True)
+            ]
+            key = job, placed, *(splits for _, splits in operands + results)
+            batch = batches.setdefault(key, Batch(job, placed, axes))
+            batch.regions.append(region)
+            batch.operands.append(operands)
+            batch.results.append(results)
+        return list(batches.values())
+
+    def _default(self, value: Value, dims: Dims) -> Splits:
+        """For a result that meets no array whose sharding is known."""
+        shape = tuple(1 if dim in dims else n for dim, n in enumerate(value.shape))
+        is_matrix = sum(n > 1 for n in shape) > 1
+        return self._group.shard(Sharding(shape), value.dtype).splits if is_matrix else ()
+
+    def _is_better_on_shards(self, batch: Batch, held: Held, level: float) -> bool:
+        """`level` is the FLOPs of each device, if all of the phase were shared evenly."""
+        if any(batch.placed):
+            return False
+        plan, count = schedule(batch.regions[0], held, None), len(batch.regions)
+        on_shards, n = costs.flops(plan) * count, self._group.size(batch.axes)
+        moved = sum(x.nbytes for x in plan.collectives(self._group)) * count
+        is_divided = on_shards <= 1.05 * batch.flops / n
+        is_cheaper = is_divided and moved <= batch.count * batch.job.nbytes / n
+        # One device would work on long after the others, as it would on an embedding.
+        is_lopsided = batch.job.flops > max(level, 2 * on_shards)
+        return is_cheaper or is_lopsided
+
+
+def _placed(job: Job, region: Block, held: Held) -> tuple[Splits, ...]:
+    """For each dimension of the stack, the splits that its stacks all have there already."""
+
+    def along(k: int) -> Splits:
+        found = [
+            {split.at(0) for split in held[x] if split.dim == dims[k]}
+            for x, dims in zip(region.arguments, job.operand_dims, strict=True)
+            if dims[k] is not None and held[x] and costs.rank(x) > 2
+        ]
+        return tuple(sorted(set.intersection(*found))) if found else ()
+
+    placed = tuple(map(along, range(len(job.stack))))
+    axes = axes_of(sum(placed, ()))
+    return placed if len(set(axes)) == len(axes) else ((),) * len(placed)
+
+
+def _version(
+    value: Value, splits: Splits, dims: Dims, placed: Sequence[Splits], axes: Axes
+) -> Version:
+    """`value` with the splits that are `placed`, and those of its own that an exchange undoes."""
+    pairs = zip(dims, placed, strict=True)
+    kept = [split.at(dim) for dim, each in pairs if dim is not None for split in each]
+    has_zero = any(split.by_zero for split in kept)
+    cutting = [
+        split
+        for split in splits
+        if split.dim not in dims and not (others(split.axes, axes) or (split.by_zero and has_zero))
+    ]
+    return value, tuple(sorted(kept + cutting))

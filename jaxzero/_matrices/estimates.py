@@ -1,0 +1,49 @@
+"""What the work on matrices costs a device, for `plan`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxzero._core.group import Group
+from jaxzero._core.sharding import Sharding
+from jaxzero._matrices import costs
+from jaxzero._matrices.pieces import Piece
+from jaxzero._matrices.work import Work, sharing_axes
+from jaxzero._partitioner.schedule import Schedule, Version
+
+
+def _works(plan: Schedule) -> Iterator[Work]:
+    joint = (x for each in plan.nested() for wave in each.waves for x in wave.joint)
+    return (x for x in joint if isinstance(x, Work))
+
+
+def flops_by_device(group: Group, plan: Schedule) -> list[float]:
+    """The FLOPs of products and decompositions, in a step that runs them all."""
+    axes = sharing_axes(group)
+    total = np.full([group.size((axis,)) for axis in axes], costs.flops(plan), float)
+    for work in _works(plan):
+        shape = [group.size((axis,)) if axis in work.axes else 1 for axis in axes]
+        for share in (share for piece in work.pieces for share in piece):
+            items = share.turns * (share.table >= 0).sum(1).reshape(shape)
+            total += items * work.batches[share.batch].job.flops
+    return total.ravel().tolist()
+
+
+def temporary_bytes(plan: Schedule) -> int:
+    """The most that shared work takes at once: its operands, what waits, and the largest piece."""
+
+    def of_shards(versions: list[Version]) -> int:
+        return sum(Sharding(x.shape, s).shard_size * x.dtype.itemsize for x, s in set(versions))
+
+    def of_piece(work: Work, piece: Piece) -> int:
+        jobs = [(share.table.shape[1], work.batches[share.batch].job) for share in piece]
+        working = max(costs.live_bytes(job.program.block) - job.nbytes for _, job in jobs)
+        return working + sum(slots * job.nbytes for slots, job in jobs)
+
+    def of_work(work: Work) -> int:
+        operands, results = of_shards(work.operands), of_shards(work.results)
+        has_queues = sum(piece[0].turns for piece in work.pieces) > 1
+        largest = max(of_piece(work, piece) for piece in work.pieces)
+        return operands + has_queues * (operands + results) + largest
+
+    return max(map(of_work, _works(plan)), default=0)

@@ -1,0 +1,235 @@
+"""Finds the parts of a graph that are best run on whole matrices.
+
+A *region* is a connected set of heavy operations, with the light ones between them. Regions are
+sorted into *phases*: those of one phase do not depend on each other, and so can run side by side.
+For Shampoo on the leaves a and b:
+
+    phase 0    regions: a's G G^T, a's G^T G, and the same for b
+    phase 1    one `cond`, merged from those of all leaves, whose branch has a region for each root
+    phase 2    regions: a's two preconditioning products, and b's
+"""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Iterable
+
+from jaxzero._core.dtypes import is_key
+from jaxzero._matrices.costs import is_heavy, nbytes, rank
+from jaxzero._partitioner.analysis import every_op, host_copy, is_known
+from jaxzero._partitioner.graph import ELEMENTWISE, Block, Op, Value
+from jaxzero._partitioner.rules import RULES
+
+_REGROUPING = {"concatenate", "reshape", "slice", "split", "squeeze", "stack", "unstack"}
+
+
+@dataclasses.dataclass
+class Phase:
+    """Operations for the partitioner, and then regions, each as a block with no captures."""
+
+    ops: list[Op] = dataclasses.field(default_factory=list)
+    regions: list[Block] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(eq=False)
+class _Region:
+    phase: int
+    ops: set[Op] = dataclasses.field(default_factory=set)
+
+
+def phases(block: Block) -> list[Phase]:
+    if not any(map(is_heavy, block.ops)):
+        return [Phase(block.ops)]
+    return _Finder(block).phases()
+
+
+def identity(value: Value) -> Hashable:
+    """Equal for values that are sure to be: one and the same, or like scalar constants."""
+    is_literal = not value.shape and is_known(value)
+    return (value.dtype, host_copy(value).tobytes()) if is_literal else value
+
+
+def _reads(op: Op) -> list[Value]:
+    return op.inputs + op.captures
+
+
+class _Finder:
+    def __init__(self, block: Block) -> None:
+        self.block, self.position = block, {op: i for i, op in enumerate(block.ops)}
+        self.maker = {x: op for op in block.ops for x in op.outputs}
+        self.users: dict[Value, set[Op | None]] = collections.defaultdict(set)
+        for user in (*block.ops, None):
+            for x in _reads(user) if user else block.results:
+                self.users[x].add(user)
+        # The first phase in which an operation outside its region can use each one's results.
+        self.ready: dict[Op, int] = {}
+        self.region: dict[Op, _Region] = {}
+        self.conds: dict[tuple[int, Hashable], list[Op]] = collections.defaultdict(list)
+
+    def phases(self) -> list[Phase]:
+        self.label()
+        regions = [x for x in dict.fromkeys(self.region.values()) if self.trim(x)]
+        self.region = {op: region for region in regions for op in region.ops}
+        for grow in (self.grow_forward, self.grow_back):
+            for region in regions:
+                grow(region)
+                self.region |= dict.fromkeys(region.ops, region)
+
+        found = [Phase() for _ in range(max(self.ready.values()) + 1)]
+        merged = {op for ops in self.conds.values() for op in ops}
+        for op in self.block.ops:
+            if op not in self.region and op not in merged:
+                found[self.ready[op]].ops.append(op)
+        for (phase, _), ops in self.conds.items():
+            found[phase].ops.append(_merged(ops))
+        for region in regions:
+            ops = self.in_order(region.ops)
+            found[region.phase].regions.append(Block(self.inputs(ops), ops, self.outputs(ops)))
+        return found
+
+    def label(self) -> None:
+        """Puts each heavy operation in a region, and each light one that follows from a region."""
+        last_effect, names = 0, _Names()
+        for op in self.block.ops:
+            makers = [self.maker[x] for x in _reads(op) if x in self.maker]
+            outside = max((self.ready[x] for x in makers), default=0)
+            phase = max((self.ready[x] - (x in self.region) for x in makers), default=0)
+            regions = dict.fromkeys(self.region[x] for x in makers if x in self.region)
+            near = [region for region in regions if region.phase == phase]
+            names.add(op)
+            if not _may_move(op):
+                if op.effectful:
+                    outside = last_effect = max(outside, last_effect)
+                self.ready[op] = outside
+            elif op.name == "cond" and is_heavy(op) and _is_opened(op, names):
+                self.conds[outside, (names[op.inputs[0]], len(op.blocks))].append(op)
+                self.ready[op] = outside + 1
+            elif is_heavy(op) or _follows(op, len(near)):
+                region, *rest = near or [_Region(phase)]
+                joined = {op}.union(*(other.ops for other in rest))
+                region.ops |= joined
+                self.region |= dict.fromkeys(joined, region)
+                self.ready[op] = phase + 1
+            else:
+                self.ready[op] = outside
+
+    def trim(self, region: _Region) -> bool:
+        """Drops what leads to no heavy operation. Tells whether anything is left."""
+        kept: set[Op] = set()
+        for op in reversed(self.in_order(region.ops)):
+            if is_heavy(op) or any(self.users[x] & kept for x in op.outputs):
+                kept.add(op)
+        region.ops = kept
+        return bool(kept)
+
+    def grow_forward(self, region: _Region) -> None:
+        """Takes in what follows from it alone, up to where the fewest bytes are sent back."""
+
+        def is_at_hand(x: Value) -> bool:
+            maker = self.maker.get(x)
+            is_early = maker is None or self.ready[maker] <= region.phase
+            return maker in ops or (is_early and rank(x) < 2)
+
+        ops, least = set(region.ops), _matrix_bytes(self.outputs(region.ops))
+        while following := [
+            op
+            for x in self.outputs(ops)
+            for op in self.users[x]
+            if op and self.is_free(op, ops, op.inputs, op.outputs)
+            if all(map(is_at_hand, op.inputs))
+        ]:
+            ops.add(self.in_order(following)[0])
+            if (sent := _matrix_bytes(self.outputs(ops))) <= least:
+                region.ops, least = set(ops), sent
+
+    def grow_back(self, region: _Region) -> None:
+        """Takes in what only it uses, back to where the fewest bytes have to be fetched."""
+        ops, least = set(region.ops), _matrix_bytes(self.inputs(region.ops))
+        while preceding := [
+            op
+            for op in map(self.maker.get, self.inputs(ops))
+            if op and self.is_free(op, ops, op.outputs, op.inputs)
+            if all(self.users[x] <= ops for x in op.outputs)
+        ]:
+            ops.add(self.in_order(preceding)[-1])
+            if (sent := _matrix_bytes(self.inputs(ops))) <= least:
+                region.ops, least = set(ops), sent
+
+    def is_free(self, op: Op, ops: set[Op], inner: list[Value], outer: list[Value]) -> bool:
+        """Whether a region may grow over `op`, and still show any stack that it works on."""
+        if op in ops or op in self.region or not (op.name in RULES or op.name == "iota"):
+            return False
+        inner_rank, outer_rank = (max(map(rank, side), default=0) for side in (inner, outer))
+        hides = op.name in _REGROUPING and inner_rank > max(outer_rank, 2)
+        return _may_move(op) and not (hides or _sums_a_stack(op) or is_heavy(op))
+
+    def in_order(self, ops: Iterable[Op]) -> list[Op]:
+        return sorted(ops, key=self.position.__getitem__)
+
+    def inputs(self, ops: Iterable[Op]) -> list[Value]:
+        return Block([], list(ops), []).captures
+
+    def outputs(self, ops: Iterable[Op]) -> list[Value]:
+        inside = set(ops)
+        return [x for op in ops for x in op.outputs if not self.users[x] <= inside]
+
+
+class _Names:
+    """Names the scalars that are computed from scalars alone, so that equal ones have one name."""
+
+    def __init__(self) -> None:
+        self._names: dict[Value, Hashable] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self.from_arrays: set[Value] = set()
+
+    def __getitem__(self, value: Value) -> Hashable:
+        return self._names[value] if value in self._names else identity(value)
+
+    def add(self, op: Op) -> None:
+        if any(x.shape or x in self.from_arrays for x in _reads(op)):
+            self.from_arrays.update(op.outputs)
+        elif op.name in ELEMENTWISE:
+            name = op.primitive, *op.params.items(), *map(self.__getitem__, op.inputs)
+            self._names[op.outputs[0]] = self._numbers.setdefault(name, len(self._numbers))
+
+
+def _is_opened(cond: Op, names: _Names) -> bool:
+    """A `cond` has regions inside it, unless it decides about one matrix by the data."""
+    if cond.inputs[0] not in names.from_arrays:
+        return True
+    return max(sum(len(phase.regions) for phase in phases(x)) for x in cond.blocks) != 1
+
+
+def _merged(conds: list[Op]) -> Op:
+    """One `cond` from several that take the same branch."""
+    blocks = [
+        Block([], [op for b in each for op in b.ops], [x for b in each for x in b.results])
+        for each in zip(*(cond.blocks for cond in conds), strict=True)
+    ]
+    outputs = [x for cond in conds for x in cond.outputs]
+    return dataclasses.replace(conds[0], blocks=blocks, outputs=outputs)
+
+
+def _may_move(op: Op) -> bool:
+    """Whether one device can run it alone, and its results can be sent."""
+    for inner in every_op(Block([], [op], [])):
+        axes = inner.params.get("axes") if inner.name not in RULES else None
+        names_axes = "axis_name" in inner.params or any(isinstance(x, str) for x in axes or ())
+        if inner.effectful or inner.varies or names_axes:
+            return False
+    return all(x.size for x in _reads(op) + op.outputs) and not any(
+        is_key(x.dtype) for x in op.outputs
+    )
+
+
+def _follows(op: Op, regions: int) -> bool:
+    """Whether a light operation belongs with the `regions` that it reads from."""
+    combines = op.name in ELEMENTWISE and rank(op.outputs[0]) >= 2
+    return (regions == 1 and not _sums_a_stack(op)) or (regions > 1 and combines)
+
+
+def _sums_a_stack(op: Op) -> bool:
+    return any(rank(x) > 2 for x in op.inputs) and not any(x.shape for x in op.outputs)
+
+
+def _matrix_bytes(values: Iterable[Value]) -> int:
+    return nbytes(x for x in values if rank(x) >= 2)

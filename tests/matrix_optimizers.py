@@ -1,0 +1,126 @@
+"""Small matrix optimizers, written as their users write them."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+
+def muon(axes=(-2, -1), **options):
+    def numbers(x):
+        dims = (0, 1) if x.ndim == 2 else tuple(axis % x.ndim for axis in axes)
+        return optax.contrib.MuonDimensionNumbers(*dims) if x.ndim > 1 else None
+
+    return optax.contrib.muon(
+        0.1, muon_weight_dimension_numbers=functools.partial(jax.tree.map, numbers), **options
+    )
+
+
+def stacked(fn, x):
+    """`fn` for each matrix of `x`."""
+    return functools.reduce(lambda f, _: jax.vmap(f), range(x.ndim - 2), fn)
+
+
+def of_matrices(fn):
+    """SGD on `fn` of each matrix of the gradient."""
+    direction = optax.stateless_with_tree_map(lambda g, _: stacked(fn, g)(g))
+    return optax.chain(direction, optax.sgd(0.1))
+
+
+def with_state(init, update):
+    """From `init(matrix)` and `update(gradient, state, count)` for one matrix."""
+
+    def init_fn(params):
+        return jnp.zeros((), jnp.int32), jax.tree.map(lambda x: stacked(init, x)(x), params)
+
+    def update_fn(grads, state, params=None):
+        def one(g, own):
+            return stacked(lambda g, own: update(g, own, state[0]), g)(g, own)
+
+        pairs = jax.tree.map(one, grads, state[1])
+        updates, new = (jax.tree.map(lambda _, x, i=i: x[i], grads, pairs) for i in (0, 1))
+        return updates, (state[0] + 1, new)
+
+    return optax.chain(optax.GradientTransformation(init_fn, update_fn), optax.sgd(0.1))
+
+
+def _statistics(x):
+    """With distinct eigenvalues, so that the eigenvectors do not hang on rounding."""
+    return [jnp.diag(jnp.arange(1.0, n + 1)) for n in x.shape]
+
+
+def _accumulated(statistics, g):
+    return [0.9 * x + 0.1 * h @ h.T for x, h in zip(statistics, (g, g.T), strict=True)]
+
+
+def eigh_root(x):
+    values, vectors = jnp.linalg.eigh(x)
+    return vectors * values**-0.25 @ vectors.T
+
+
+def newton_root(x):
+    """The inverse square root, by as many turns as this matrix needs. On NaN it never ends."""
+    eye, scale = jnp.eye(len(x)), jnp.trace(x)
+
+    def turn(pair):
+        step = (3 * eye - pair[1] @ pair[0]) / 2
+        return pair[0] @ step, step @ pair[1]
+
+    def is_far(pair):
+        return ~(jnp.abs(pair[1] @ pair[0] - eye).max() < 1e-5)
+
+    return lax.while_loop(is_far, turn, (x / scale, eye))[1] / jnp.sqrt(scale)
+
+
+def shampoo(root=eigh_root, every=2):
+    def update(g, state, count):
+        statistics = _accumulated(state[0], g)
+        refreshed = lambda: list(map(root, statistics))  # noqa: E731
+        left, right = roots = lax.cond(count % every == 0, refreshed, lambda: state[1])
+        return left @ g @ right, (statistics, roots)
+
+    return with_state(lambda x: (_statistics(x), [jnp.eye(n) for n in x.shape]), update)
+
+
+def soap():
+    def refreshed(x, basis):
+        order = jnp.argsort(-jnp.diag(basis.T @ x @ basis))
+        return jnp.linalg.qr(x @ basis[:, order])[0]
+
+    def update(g, state, count):
+        statistics, (left, right) = _accumulated(state[0], g), state[1]
+        rotated = left.T @ g @ right
+        squares = 0.9 * state[2] + 0.1 * rotated**2
+        bases = [
+            lax.cond(count % 2 == 0, refreshed, lambda _, basis: basis, *pair)
+            for pair in zip(statistics, state[1], strict=True)
+        ]
+        return left @ (rotated / jnp.sqrt(squares + 1)) @ right.T, (statistics, bases, squares)
+
+    def init(x):
+        return _statistics(x), [jnp.eye(n) for n in x.shape], jnp.zeros_like(x)
+
+    return with_state(init, update)
+
+
+def unrolled(x):
+    x = x / jnp.linalg.norm(x)
+    for _ in range(3):
+        x = 1.5 * x - 0.5 * (x @ x.T) @ x
+    return x
+
+
+def whitened(g):
+    factor = jnp.linalg.cholesky((g @ g.T).at[jnp.diag_indices(len(g))].add(1))
+    return jax.scipy.linalg.solve_triangular(factor, g, lower=True)
+
+
+def solved(g):
+    return jnp.linalg.solve(g @ g.T + jnp.eye(len(g)), g)
+
+
+def polar(g):
+    u, _, vt = jnp.linalg.svd(g, full_matrices=False)
+    return u @ vt
