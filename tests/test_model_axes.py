@@ -541,3 +541,9 @@ def test_shards_made_for_another_order_of_axes():
     specs = {"in_specs": (first.partition_specs(shards),), "out_specs": P(), "check_vma": False}
     with pytest.raises(ValueError, match=r"\('a', 'b'\).*\('b', 'a'\)"):
         jax.shard_map(second.gather, mesh=mesh, **specs)(shards)
+
+
+def test_a_leaf_that_the_model_replicates_may_be_reduced_after_one_that_it_splits():
+    params, specs = random_tree({"a": (6, 6), "b": (4, 6)}), {"a": P(None, "model"), "b": None}
+    run = Run(CLIPPED, params, mesh=mesh_of(data=2, model=2), param_specs=specs)
+    assert_like_optax(run, CLIPPED, params, random_grads(params, 2, 1))

@@ -381,3 +381,37 @@ def test_value_and_grad_refuses_a_loss_that_was_averaged():
     mapped = jax.shard_map(gradient, mesh=mesh_of(), in_specs=(P(), P("data")), out_specs=P())
     with pytest.raises(ValueError, match="each device's own loss"):
         jax.eval_shape(mapped, np.ones(6, np.float32), X)
+
+
+def test_a_penalty_with_no_derivative_at_zero_skips_no_step():
+    """Its gradient is computed on shards, whose padding is zero."""
+
+    def loss(w, x):
+        return jnp.mean((x @ w) ** 2) - 0.01 * jnp.log(w**2).sum()
+
+    w, x = random_tree({"w": (10, 6), "x": (8, 10)}).values()
+    tx = jaxzero.zero(optax.sgd(1.0), "data", mesh=mesh_of(), stage=3, skip_nonfinite=True)
+    shards = tx.shard_params(w)
+    assert np.isfinite(jax.tree.leaves(jax.jit(tx.value_and_grad(loss))(shards, x)[1])).all()
+    shards, _, metrics = jaxzero.train_step(loss, tx)(shards, tx.init(shards), x)
+    assert metrics.applied
+    assert_close(tx.gather(shards), w - jax.grad(loss)(w, x), 1e-4)
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_value_and_grad_at_parameters_that_differ_between_devices(check):
+    def loss(w, x):
+        x = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0]
+        return jnp.mean(x**2) + 0.01 * w.sum() ** 2
+
+    def step(w, state, x):
+        return tx.step(tx.value_and_grad(loss)(w + x.mean(), x)[1], state, w)
+
+    w, x = random_tree({"w": (5, 6, 6), "x": (8, 6)}).values()
+    tx = jaxzero.zero(optax.sgd(1.0), "data", mesh=(mesh := mesh_of()))
+    specs = tx.partition_specs((w, state := tx.init(w)))
+    mapped = jax.shard_map(
+        step, mesh=mesh, in_specs=(*specs, P("data")), out_specs=specs, check_vma=check
+    )
+    grads = jax.vmap(lambda x: jax.grad(loss)(w + x.mean(), x))(x.reshape(4, 2, 6))
+    assert_close(jax.jit(mapped)(w, state, x)[0], w - grads.mean(0), 1e-3)

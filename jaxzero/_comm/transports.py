@@ -16,7 +16,7 @@ from jaxzero._comm import permutes
 from jaxzero._comm.backends import BESIDE, Backend, Overlap, backend_of
 from jaxzero._comm.collectives import Arrays, Collective, Member, sum_dtype
 from jaxzero._comm.topology import Grid
-from jaxzero._core.compat import barrier, vary
+from jaxzero._core.compat import barrier, vary, varying_axes
 from jaxzero._core.dtypes import as_bits, from_bits
 from jaxzero._core.group import Group
 from jaxzero._core.shard import pad, zero_shard
@@ -51,11 +51,12 @@ def run(
         else:
             total = _sum_scatter(group, backend, collective, operands, overlap)
             in_turn = backend.serializes_buckets or collective.kind == "all-to-all"
-            if in_turn and following and following.kind == collective.kind:
-                # Without this barrier, XLA holds the buffers of all these buckets at once.
-                waiting, total = backend.after(
-                    {m.key: out[m.key] for m in following.members}, total
-                )
+            later = following.members if following and following.kind == collective.kind else ()
+            waiting = {member.key: out[member.key] for member in later if in_turn}
+            # Without a barrier, XLA holds the buffers of all these buckets at once. But across
+            # one, a leaf that the model replicates would be typed like one that it splits.
+            if {varying_axes(x) for x in waiting.values()} == {varying_axes(total)}:
+                waiting, total = backend.after(waiting, total)
                 out |= waiting
             results = _unpack_shards(backend, collective.members, total)
         out.update(zip(keys, results, strict=True))

@@ -39,7 +39,8 @@ class ModelProgram:
         own: An example of the arguments that differ between devices, such as a microbatch.
         reduced: The positions of the gradients to return as shards of sums over the shard axes.
             The others are returned as each device's own.
-        closes_over_local: Whether traced values that `fn` closes over may differ between devices.
+        closes_over_local: Whether plain weights, and traced values that `fn` closes over, may
+            differ between devices.
     """
 
     def __init__(
@@ -61,7 +62,9 @@ class ModelProgram:
         arguments = list(zip(block.arguments, weights, shardings, views, strict=False))
         local = block.arguments[len(weights) :]
         local += [x for x, _, sharding, _ in arguments if data_axes & set(sharding.model.axes)]
-        local += filter(self._may_be_local, block.captures if closes_over_local else ())
+        if closes_over_local:
+            local += [x for x in block.captures if self._may_be_local(x.constant)]
+            local += [x for x, weight, _, _ in arguments if self._may_be_local(weight)]
         axes = [axis for axis in group.manual_axes if axis in data_axes and group.size((axis,)) > 1]
         varying = partitioner.varying(block, axes, local, by_effects=True) if group.mapped else {}
 
@@ -114,10 +117,9 @@ class ModelProgram:
         spec = restricted(view.model.spec, mesh.explicit_axes)
         return aval.update(shape=view.shape, sharding=NamedSharding(mesh, spec))
 
-    def _may_be_local(self, value: partitioner.Value) -> bool:
-        x = value.constant
-        is_typed_as_same = self._group.is_checked() and not varying_axes(x)
-        return isinstance(x, jax.core.Tracer) and not is_typed_as_same
+    def _may_be_local(self, x: Any) -> bool:
+        is_traced = isinstance(x, jax.core.Tracer)
+        return is_traced and bool(varying_axes(x) or not self._group.is_checked())
 
     def _flat_limits(self, limits: BucketLimits) -> BucketLimits:
         """Outside a loop a bucket could take the whole model, so it is kept well below a shard."""

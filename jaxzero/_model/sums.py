@@ -5,6 +5,7 @@ collectives overlap products, only after it has made some more.
 """
 
 import collections
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from jaxzero._comm.backends import BESIDE, Overlap
 from jaxzero._comm.collectives import sum_dtype
 from jaxzero._core.compat import vary
 from jaxzero._core.dtypes import cast
+from jaxzero._core.mapping import run_mapped
+from jaxzero._core.shard import fill_padding
 from jaxzero._core.sharding import Sharding, Splits
 from jaxzero._core.types import Leaves
 from jaxzero._model import embeddings, operations
@@ -122,6 +125,9 @@ class Sums:
             same = values.filled(value, splits)
         else:
             return self.reduce([(value, splits)])[0]
+        if (sharding := Sharding(value.shape, splits)).is_padded:
+            cleared = functools.partial(fill_padding, sharding=sharding, value=0)
+            same = run_mapped(group, cleared, (same,), sharding.spec, sharding.spec)
         # Every device has the same term, so nothing need be sent.
         count, axes = (splits[-1].n, group.context.data_axes) if group.mapped else (1, ())
         return vary(same.astype(sum_dtype(group, same.dtype)) * count, axes)
