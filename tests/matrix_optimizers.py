@@ -10,7 +10,7 @@ from jax import lax
 
 def muon(axes=(-2, -1), **options):
     def numbers(x):
-        dims = (0, 1) if x.ndim == 2 else tuple(axis % x.ndim for axis in axes)
+        dims = (0, 1) if x.ndim <= 2 else tuple(axis % x.ndim for axis in axes)
         return optax.contrib.MuonDimensionNumbers(*dims) if x.ndim > 1 else None
 
     return optax.contrib.muon(

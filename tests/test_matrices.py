@@ -55,6 +55,11 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr("jaxzero._comm.backends._Cpu.auto_limits", BucketLimits(32, 16))
 
 
+def rotated(grads, _):
+    q = jnp.linalg.qr(jax.random.normal(jax.random.key(0), (10, 10)))[0]
+    return {name: m.polar(g @ q.T) for name, g in grads.items()}
+
+
 CASES = {
     "muon on a list": (m.muon(), LIST | {"bias": (3,)}, "pmap"),
     "muon on stacks": (m.muon(adaptive=True), STACKS, "checked"),
@@ -66,6 +71,11 @@ CASES = {
     "products with no loop": (m.of_matrices(m.unrolled), STACKS, "checked"),
     "a triangular solve": (m.of_matrices(m.whitened), STACKS, "unchecked"),
     "a linear solve": (m.of_matrices(m.solved), STACKS, "checked"),
+    "expm": (
+        m.of_matrices(lambda g: jax.scipy.linalg.expm(g @ g.T / 9) @ g),
+        {"w": (3, 5, 8)},
+        "checked",
+    ),
     "lax.map": (one_by_one, {"w": (6, 5, 8)}, "checked"),
     "inside wrappers": (
         optax.apply_if_finite(optax.MultiSteps(m.muon(), 2).gradient_transformation(), 2),
@@ -104,6 +114,22 @@ def test_over_several_mesh_axes(sizes, settings, place, small_pieces):
     settings = {"param_specs": settings} if "model" in sizes else settings
     shapes = {"a": (14, 6, 48), "b": (10, 4), "c": (6, 5)}
     checked(optax.chain(m.shampoo(), m.muon()), shapes, place, mesh_of(**sizes), **settings)
+
+
+def test_what_all_leaves_share_does_not_tie_them_to_one_device():
+    shapes = {f"w{i}": (12, 10) for i in range(8)}
+    checked(optax.stateless(rotated), shapes, steps=1)
+    flops = planned(optax.stateless(rotated), shapes).matrix_flops
+    assert max(flops) <= 1.1 * np.mean(flops)
+
+
+def test_work_that_needs_no_matrix_of_its_own():
+    def update(g, basis, count):
+        fresh = lambda: jnp.linalg.qr(jnp.cos(jnp.outer(*[jnp.arange(1.0, 6)] * 2)))[0]  # noqa: E731
+        basis = lax.cond(count % 2 == 0, fresh, lambda: basis)
+        return g @ basis, basis
+
+    checked(m.with_state(lambda x: jnp.eye(5), update), dict.fromkeys("abcd", (7, 5)), steps=1)
 
 
 def test_like_leaves_keep_their_own_constants():
@@ -193,10 +219,13 @@ def test_a_refresh_moves_matrices_only_when_it_is_due():
     assert list(exchanges(jax.make_jaxpr(run.jitted)(*arguments))) == [True, True]
 
 
-def test_preconditioners_are_stored_once():
+@pytest.mark.parametrize("sizes", [{"data": 4}, {"data": 2, "model": 2}], ids=str)
+def test_preconditioners_are_stored_once(sizes):
     params = random_tree({"list": (16, 8), "stack": (3, 8, 16)})
+    specs = P(None, "model") if "model" in sizes else None
+    run = Run(m.shampoo(), params, mesh=mesh_of(**sizes), param_specs=specs)
     whole = sum(x.nbytes for x in jax.tree.leaves(m.shampoo().init(params)))
-    assert device_bytes(Run(m.shampoo(), params).state) <= whole / 4 + 8
+    assert device_bytes(run.state) <= whole / 4 + 8
 
 
 def test_the_load_is_balanced_by_cost():

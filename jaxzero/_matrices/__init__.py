@@ -8,6 +8,7 @@ an owner, and `work` runs them. No optimizer is known by name.
 """
 
 from jaxzero._matrices.batches import Sharer
+from jaxzero._matrices.costs import is_heavy
 from jaxzero._matrices.estimates import flops_by_device, temporary_bytes
 
-__all__ = ["Sharer", "flops_by_device", "temporary_bytes"]
+__all__ = ["Sharer", "flops_by_device", "is_heavy", "temporary_bytes"]

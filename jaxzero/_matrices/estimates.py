@@ -9,6 +9,7 @@ from jaxzero._core.sharding import Sharding
 from jaxzero._matrices import costs
 from jaxzero._matrices.pieces import Piece
 from jaxzero._matrices.work import Work, sharing_axes
+from jaxzero._partitioner.propagate import Task
 from jaxzero._partitioner.schedule import Schedule, Version
 
 
@@ -30,7 +31,7 @@ def flops_by_device(group: Group, plan: Schedule) -> list[float]:
 
 
 def temporary_bytes(plan: Schedule) -> int:
-    """The most that shared work takes at once: its operands, what waits, and the largest piece."""
+    """Shared work's operands, queues and largest piece, and the largest product on shards."""
 
     def of_shards(versions: list[Version]) -> int:
         return sum(Sharding(x.shape, s).shard_size * x.dtype.itemsize for x, s in set(versions))
@@ -46,4 +47,9 @@ def temporary_bytes(plan: Schedule) -> int:
         largest = max(of_piece(work, piece) for piece in work.pieces)
         return operands + has_queues * (operands + results) + largest
 
-    return max(map(of_work, _works(plan)), default=0)
+    def of_task(task: Task) -> int:
+        return of_shards([*task.operands, *zip(task.op.outputs, task.results, strict=True)])
+
+    on_shards = (x for each in plan.nested() for x in each.tasks() if not x.bodies)
+    products = (of_task(task) for task in on_shards if costs.is_heavy(task.op))
+    return max(map(of_work, _works(plan)), default=0) + max(products, default=0)

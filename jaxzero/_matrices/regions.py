@@ -66,7 +66,9 @@ class _Finder:
         self.conds: dict[tuple[int, Hashable], list[Op]] = collections.defaultdict(list)
 
     def phases(self) -> list[Phase]:
-        self.label()
+        self.label(set())
+        if hubs := self.hubs():
+            self.label(hubs)
         regions = [x for x in dict.fromkeys(self.region.values()) if self.trim(x)]
         self.region = {op: region for region in regions for op in region.ops}
         for grow in (self.grow_forward, self.grow_back):
@@ -86,14 +88,17 @@ class _Finder:
             found[region.phase].regions.append(Block(self.inputs(ops), ops, self.outputs(ops)))
         return found
 
-    def label(self) -> None:
+    def label(self, hubs: set[Op]) -> None:
         """Puts each heavy operation in a region, and each light one that follows from a region."""
+        self.region.clear()
+        self.conds.clear()
         last_effect, names = 0, _Names()
         for op in self.block.ops:
             makers = [self.maker[x] for x in _reads(op) if x in self.maker]
+            joinable = [x for x in makers if x in self.region and (op in hubs or x not in hubs)]
             outside = max((self.ready[x] for x in makers), default=0)
-            phase = max((self.ready[x] - (x in self.region) for x in makers), default=0)
-            regions = dict.fromkeys(self.region[x] for x in makers if x in self.region)
+            phase = max((self.ready[x] - (x in joinable) for x in makers), default=0)
+            regions = dict.fromkeys(self.region[x] for x in joinable)
             near = [region for region in regions if region.phase == phase]
             names.add(op)
             if not _may_move(op):
@@ -111,6 +116,27 @@ class _Finder:
                 self.ready[op] = phase + 1
             else:
                 self.ready[op] = outside
+
+    def hubs(self) -> set[Op]:
+        """What the work on several leaves starts from, such as one random rotation for all.
+
+        That is an operation whose results end in three or more different sets of matrices.
+        """
+        sources: dict[Op, frozenset[Value]] = {}
+        for op in self.in_order(self.region):
+            inside = {x: y for x in _reads(op) if self.is_with(y := self.maker.get(x), op)}
+            outside = (x for x in _reads(op) if x not in inside and rank(x) >= 2)
+            sources[op] = frozenset(outside).union(*(sources[y] for y in inside.values() if y))
+        ends: dict[Op, set[frozenset[Value]]] = {}
+        for op in reversed(sources):
+            later = [
+                ends[y] for x in op.outputs for y in self.users[x] if y and self.is_with(y, op)
+            ]
+            ends[op] = set().union(*later) or ({sources[op]} if is_heavy(op) else set())
+        return {op for op, found in ends.items() if len(found) >= 3}
+
+    def is_with(self, op: Op | None, member: Op) -> bool:
+        return op in self.region and self.region[op] is self.region[member]
 
     def trim(self, region: _Region) -> bool:
         """Drops what leads to no heavy operation. Tells whether anything is left."""

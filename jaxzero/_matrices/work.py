@@ -164,7 +164,7 @@ class Work:
             Sharding((n,), x).is_padded for n, x in zip(batch.job.stack, batch.placed, strict=True)
         )
         if share.table.min() >= 0 and not is_padded:
-            return lax.map(work, whole)
+            return lax.scan(lambda _, x: (None, work(x)), None, whole, share.table.shape[1])[1]
         is_real = self._route(share, Sharding(())).own_row(share.table >= 0)
         for k in range(len(batch.stack)):
             is_real &= whole[count + k][:, 0] >= 0

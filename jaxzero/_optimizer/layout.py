@@ -9,7 +9,7 @@ import jax
 
 from jaxzero._core.dtypes import is_key
 from jaxzero._core.group import Group
-from jaxzero._core.sharding import Sharding, Split, Splits, others
+from jaxzero._core.sharding import Sharding, Split, Splits, axes_of, others
 from jaxzero._core.trees import FlatParams, key_of
 from jaxzero._core.types import Axes, DType, KeyPath, OptState
 from jaxzero._optimizer.fusion import Fusion
@@ -145,7 +145,7 @@ def state_shardings(
     for j, ((path, x), owner) in enumerate(pairs):
         like = leaves[owner.position].sharding if owner else Sharding(())
         found = Sharding(x.shape, (computed or {}).get(j, ()))
-        default = group.shard(_with_model_splits(group, found.model, like), x.dtype)
+        default = group.shard(with_model_splits(group, found.model, like), x.dtype)
         if is_hyperparameter(path):
             shardings.append(Sharding(x.shape))
         elif owner and x.shape == like.shape:
@@ -157,11 +157,11 @@ def state_shardings(
     return tuple(shardings)
 
 
-def _with_model_splits(group: Group, sharding: Sharding, like: Sharding) -> Sharding:
+def with_model_splits(group: Group, sharding: Sharding, like: Sharding) -> Sharding:
     """`sharding` with the tensor-parallel splits of `like` too, on dimensions that they divide."""
     splits, shape = list(sharding.splits), sharding.shape
     for split in like.model.splits:
-        if others(split.axes, (*group.context.data_axes, *sharding.axes)) != split.axes:
+        if others(split.axes, (*group.context.data_axes, *axes_of(splits))) != split.axes:
             continue
         free = [dim for dim in range(len(shape)) if all(dim != other.dim for other in splits)]
         even = [dim for dim in free if shape[dim] and shape[dim] % split.n == 0]

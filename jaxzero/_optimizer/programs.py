@@ -19,10 +19,16 @@ from jaxzero._core.shard import data_of, fill_padding, is_shard
 from jaxzero._core.sharding import Sharding, Splits
 from jaxzero._core.trees import FlatParams
 from jaxzero._core.types import ExtraArgs, Grads, Leaves, OptState, Params
-from jaxzero._matrices import Sharer
+from jaxzero._matrices import Sharer, is_heavy
 from jaxzero._optimizer.extras import as_abstract, as_given
 from jaxzero._optimizer.fusion import Fusion
-from jaxzero._optimizer.layout import Layout, LeafSpec, model_axes_of, state_shardings
+from jaxzero._optimizer.layout import (
+    Layout,
+    LeafSpec,
+    model_axes_of,
+    state_shardings,
+    with_model_splits,
+)
 from jaxzero._partitioner.schedule import Steps, as_traced
 
 
@@ -170,7 +176,17 @@ class UpdateProgram(Program):
             return {}
         params = [leaf.sharding for leaf in layout.leaves]
         given = [*params, *[None] * len(layout.inner), *params, *self.extra_shardings]
-        return dict(enumerate(self._schedule(given, None).results[len(params) :]))
+        found = self._schedule(given, None).results[len(params) :]
+        if any(map(is_heavy, self.block.ops)):  # A preconditioner is stored once, on all devices.
+            kinds = {split.at(0) for x in layout.model for split in x.splits}
+            like = Sharding((0,), tuple(sorted(kinds)))
+            found = [
+                with_model_splits(self.group, Sharding(x.shape, splits), like).splits
+                if len(x.shape) > 1
+                else splits
+                for x, splits in zip(layout.inner, found, strict=True)
+            ]
+        return dict(enumerate(found))
 
     def use(self, layout: Layout) -> bool:
         """Adopts `layout`, once. Tells whether its fused groups all stay in one piece."""

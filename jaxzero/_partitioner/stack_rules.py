@@ -67,6 +67,9 @@ def _gather(site: Site, dims: list[Dim]) -> Local | None:
         if _agree(dims, (dim, of_indices)):
             sizes = site.part(site.params["slice_sizes"], dim)
             return Local([dim, of_indices], out, {"slice_sizes": sizes})
+    points, (table, lookups) = [x for x in range(len(site.out)) if x not in n.offset_dims], dims
+    if table is None and lookups is not None and lookups < len(points):  # One table serves all.
+        return Local(dims, points[lookups])
     return None
 
 
