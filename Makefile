@@ -37,6 +37,7 @@ bench-compile-gpu: .venv-gpu/ready
 	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only layers=list
 	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only layers=list-of-8 mesh=8 stage=3
 	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only optimizer=muon layers=scanned stage=3
+	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only step=offload layers=scanned layers=70b mesh=8 stage=3
 	.venv-gpu/bin/python -m benchmarks.compile step h100-8
 	.venv-gpu/bin/python -m benchmarks.compile memory h100-8
 	.venv-gpu/bin/python -m benchmarks.compile memory cpu-8
@@ -45,6 +46,7 @@ bench-compile-gpu: .venv-gpu/ready
 FOR_TPU = unshare --map-root-user --net .venv-tpu/bin/python -m benchmarks.compile
 bench-compile-tpu: .venv-tpu/ready
 	$(FOR_TPU) llama v5p-8 --only layers=scanned
+	$(FOR_TPU) llama v5p-8 --only step=offload layers=scanned mesh=8 stage=3
 	$(FOR_TPU) llama v5e-64 --only layers=scanned stage=3
 	$(FOR_TPU) step v5e-8
 	$(FOR_TPU) step v5e-64

@@ -4,6 +4,7 @@ A transfer counts as exposed unless a matrix product is scheduled between its st
 That is a reading of the schedule and not a time: one small product hides a large transfer.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -15,6 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 _NAME = r"%[\w.\-]+"
+_ARRAY = re.compile(r"\b([a-z]+(\d*)\w*)\[([\d,]*)\]")
+_HOST = "S(5)"  # In the layout of an array in host memory.
 _COLLECTIVE = re.compile(
     r"(all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(-start)?"
 )
@@ -62,6 +65,11 @@ def transfers(hlo: str, coords: Sequence[Sequence[int]] | int) -> list[Transfer]
     return list(_Module(hlo, coords).transfers("ENTRY", set()))
 
 
+def host_traffic(hlo: str) -> collections.Counter[tuple[bool, bool]]:
+    """Bytes copied, by whether they come from host memory and whether they go there."""
+    return _Module(hlo, 1).host_traffic("ENTRY")
+
+
 class _Module:
     def __init__(self, hlo: str, coords: Sequence[Sequence[int]] | int) -> None:
         if isinstance(coords, int):
@@ -98,9 +106,28 @@ class _Module:
                 found = _hidden(found)
             yield from found
 
+    def host_traffic(self, computation: str) -> collections.Counter[tuple[bool, bool]]:
+        instructions = self.computations[computation]
+        found = collections.Counter[tuple[bool, bool]]()
+        for op in instructions.values():
+            if op.opcode in (
+                "copy",
+                "copy-start",
+                "slice",
+                "dynamic-slice",
+                "dynamic-update-slice",
+            ):
+                is_update = op.opcode == "dynamic-update-slice"
+                source, result = instructions[op.operands[is_update]].type, op.type.split(" ")[0]
+                way = _HOST in source, _HOST in result
+                found[way] += _nbytes(source if is_update else result) * any(way)
+            for callee in op.callees:
+                inner = +self.host_traffic(callee)
+                turns = self._turns(op) if op.opcode == "while" and inner else 1
+                found.update({way: nbytes * turns for way, nbytes in inner.items()})
+        return +found
+
     def _transfer(self, op: _Instruction, kind: str, types: str) -> Transfer:
-        arrays = re.findall(r"\b([a-z]+(\d*)\w*)\[([\d,]*)\]", types)
-        size = sum(int(bits or 8) * math.prod(_numbers(dims)) for _, bits, dims in arrays) / 8
         if kind == "collective-permute":
             pairs = np.reshape(_numbers(op.attribute(r"target_pairs=(\S+)") or ""), (-1, 2))
             hops = [self.distances[a, b] for a, b in pairs if a != b]
@@ -113,7 +140,9 @@ class _Module:
                 links = np.sum(apart) / max(1, len(groups) * n * (n - 1))
             else:  # On a ring, each device talks to its nearest neighbour in the group.
                 links = np.mean([np.sort(each)[:, min(1, n - 1)] for each in apart])
-        return Transfer(kind, arrays[0][0], size * share, float(links), is_exposed=True)
+        return Transfer(
+            kind, _ARRAY.findall(types)[0][0], _nbytes(types) * share, float(links), is_exposed=True
+        )
 
     def _overlaps(self, start: _Instruction, instructions: dict[str, _Instruction]) -> bool:
         later = itertools.dropwhile(lambda op: op is not start, instructions.values())
@@ -147,6 +176,11 @@ class _Module:
 
 def _hidden(found: list[Transfer]) -> list[Transfer]:
     return [dataclasses.replace(x, is_exposed=False) for x in found]
+
+
+def _nbytes(types: str) -> float:
+    arrays = _ARRAY.findall(types)
+    return sum(int(bits or 8) * math.prod(_numbers(dims)) for _, bits, dims in arrays) / 8
 
 
 def _numbers(text: str) -> list[int]:

@@ -180,15 +180,10 @@ def with_jaxzero(
     mesh: Mesh, shapes: Any, stage: int, optimizer: Optimizer, **settings: Any
 ) -> Training:
     model = specs(shapes, None, "model") if "model" in mesh.shape else None
-    tx = jaxzero.zero(
-        optimizer,
-        "data",
-        mesh=mesh,
-        stage=stage,
-        group_bucket_size="auto",
-        param_specs=model,
-        **settings,
-    )
+    settings |= {"stage": stage, "group_bucket_size": "auto", "param_specs": model}
+    tx = jaxzero.zero(optimizer, "data", mesh=mesh, **settings)
+    # Devices that are only compiled for drop a sharding's memory kind. An abstract mesh keeps it.
+    placing = jaxzero.zero(optimizer, "data", mesh=mesh.abstract_mesh, **settings)
 
     def start(params: Any) -> tuple[Any, Any]:
         params = tx.shard_params(params)
@@ -196,7 +191,9 @@ def with_jaxzero(
 
     params = tx.shard_params(shapes)
     arguments = params, jax.eval_shape(tx.init, params)
-    abstract = peers.abstract(arguments, tx.shardings(arguments))
+    abstract = peers.abstract(
+        arguments, (placing if tx.context.offload else tx).shardings(arguments)
+    )
     return Training(jaxzero.train_step(loss, tx), start, abstract, tx.gather)
 
 
@@ -204,6 +201,7 @@ STEPS = {
     "jit": annotated,
     "float32": with_jaxzero,
     "bfloat16": functools.partial(with_jaxzero, reduce_dtype=jnp.bfloat16),
+    "offload": functools.partial(with_jaxzero, offload=True),
 }
 
 
@@ -217,7 +215,7 @@ def compare(devices: Mesh, only: list[str]) -> str:
     """One device's memory and traffic, for `jit` and for jaxzero with each `reduce_dtype`.
 
     `only` has words of the labels. Of each kind, such as `stage=`, a row must have one of them.
-    The optimizer is AdamW unless one is named.
+    Muon, offload and the 70B model are left out unless they are named.
     """
     meshes = {str(devices.size): devices}
     if devices.size == 8:
@@ -226,14 +224,25 @@ def compare(devices: Mesh, only: list[str]) -> str:
         "scanned": Llama(),
         "list": Llama(scanned=False),
         "list-of-8": Llama(layers=8, scanned=False),
+        "70b": Llama(layers=80, width=8192, hidden=28672),
     }
     chosen = collections.defaultdict(list)
     for word in only:
         kind, _, value = word.partition("=")
         chosen[kind].append(value)
     chosen.setdefault("optimizer", ["adamw"])
+    chosen.setdefault("step", ["jit", "float32", "bfloat16"])
+    chosen.setdefault("layers", ["scanned", "list", "list-of-8"])
     fabric = Fabric.of(devices)
-    sizes = ["parameters and state", "peak", "sent", "exposed", "sent x links"]
+    sizes = [
+        "parameters and state",
+        "peak",
+        "sent",
+        "exposed",
+        "sent x links",
+        "from host",
+        "to host",
+    ]
     rows = [["GB on a device", *sizes, "estimated ms", "seconds to trace and compile"]]
     kinds = {"optimizer": OPTIMIZERS, "layers": forms, "mesh": meshes, "stage": "23", "step": STEPS}
     for words in itertools.product(*kinds.values()):
@@ -244,12 +253,15 @@ def compare(devices: Mesh, only: list[str]) -> str:
             program = compiled(mesh, training)
             seconds = time.perf_counter() - started
             transfers = hlo.transfers(program.as_text(), fabric.coords or mesh.size)
+            copied = hlo.host_traffic(program.as_text())
             nbytes = [
                 program.memory_analysis().argument_size_in_bytes,
                 peers.memory_of(program)["peak_bytes"],
                 sum(x.nbytes for x in transfers),
                 sum(x.nbytes for x in transfers if x.is_exposed),
                 sum(x.nbytes * x.links for x in transfers),
+                copied[True, False] + copied[True, True],
+                copied[False, True] + copied[True, True],
             ]
             estimate = fabric.seconds(model.flops(TOKENS) / mesh.shape.get("model", 1), transfers)
             text, times = " ".join(map("=".join, label.items())), (1e3 * estimate, seconds)

@@ -183,6 +183,7 @@ def zero(
     loss_scale: float | Literal["dynamic"] | DynamicLossScale | None = None,
     skip_nonfinite: bool | None = None,
     param_specs: Specs | Callable[[Params], Specs] = None,
+    offload: bool = False,
 ) -> ZeroTransformation:
     """Keeps one N-th of an optimizer's state on each of N devices.
 
@@ -229,6 +230,8 @@ def zero(
             prefix of one, or a function from the parameters to one. A model axis is tensor
             parallelism, and a data axis expert parallelism. By default, model axes are read from
             the arrays that `init` or `shard_params` is given.
+        offload: Keep the masters and the optimizer's state in pinned host memory, and stream them
+            through the device in each step. Not under `pmap`.
     """
     if not (callable(getattr(optimizer, "init", None)) and hasattr(optimizer, "update")):
         raise TypeError(
@@ -251,6 +254,7 @@ def zero(
         loss_scale=loss_scale,
         skip_nonfinite=skip_nonfinite,
         param_specs=param_specs,
+        offload=offload,
     )
     wrapped = Wrapped(optax.with_extra_args_support(optimizer), context)
     return ZeroTransformation(MethodType(init.init, wrapped), MethodType(update.update, wrapped))

@@ -27,6 +27,12 @@ def test_the_command_names_the_lowest_stage_that_fits(capsys):
     )
 
 
+def test_the_command_suggests_offload_when_nothing_else_fits(capsys):
+    arguments = "70B", "--devices", 8, "--memory", "80GB"
+    assert "offload=True: stage 3" in cli(capsys, *arguments)[1]
+    assert "105 GB" in cli(capsys, *arguments, "--offload")[1].partition("on the host")[2]
+
+
 def test_the_command_reads_files_folders_indexes_and_checkpoints(tmp_path, capsys):
     tensors, model = (
         {"a": np.ones((4, 6), np.float16), "b": np.ones(8, np.float16)},

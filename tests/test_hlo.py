@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from benchmarks.estimate import Fabric
-from benchmarks.hlo import Transfer, transfers
+from benchmarks.hlo import Transfer, host_traffic, transfers
 
 ROW = [(x, 0) for x in range(4)]
 RING = [(i, (i + 1) % 4) for i in range(4)]
@@ -80,3 +80,26 @@ def test_an_estimate_adds_what_is_exposed_to_the_longer_of_the_rest():
         Transfer("all-to-all", "bf16", 4, 2, True),
     ]
     assert [fabric.seconds(flops, sent) for flops in (10, 100)] == [5 + 2, 10 + 2]
+
+
+def test_copies_to_and_from_the_host():
+    hlo = """
+%fetch (a: f32[8,4]) -> f32[2,4] {
+  %a = f32[8,4]{1,0:S(5)} parameter(0)
+  ROOT %piece = f32[2,4]{1,0} dynamic-slice(%a, %i, %j)
+}
+%body (b: f32[8,4]) -> f32[8,4] {
+  %b = f32[8,4]{1,0:S(5)} parameter(0)
+  %got = f32[2,4]{1,0} fusion(%b), calls=%fetch
+  %half = bf16[2,4]{1,0} convert(%got)
+  %kept = bf16[2,4]{1,0} copy(%half)
+  ROOT %new = f32[8,4]{1,0:S(5)} dynamic-update-slice(%b, %got, %i, %j)
+}
+ENTRY %main (c: f32[8,4]) -> f32[8,4] {
+  %c = f32[8,4]{1,0:S(5)} parameter(0)
+  %again = f32[8,4]{1,0:S(5)} copy(%c)
+  %start = (f32[8,4]{1,0}, f32[8,4]{1,0:S(5)}, u32[]) copy-start(%c)
+  ROOT %loop = f32[8,4]{1,0:S(5)} while(%again), body=%body, {"known_trip_count":{"n":"3"}}
+}
+"""
+    assert host_traffic(hlo) == {(True, False): 96 + 128, (False, True): 96, (True, True): 128}

@@ -1,6 +1,7 @@
 """The command line: `jaxzero plan` and `jaxzero export`."""
 
 import argparse
+import functools
 import os
 import sys
 from collections.abc import Sequence
@@ -57,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         default="float32",
         help="of held gradients (float32)",
     )
+    plan.add_argument("--offload", action="store_true", help="keep the state in host memory")
     plan.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
 
     out = commands.add_parser("export", help="write a checkpoint's weights as safetensors")
@@ -81,8 +83,14 @@ def _plan(args: argparse.Namespace) -> None:
         raise ValueError("plan needs a model: a safetensors file, a checkpoint, or a count.")
     memory = None if args.memory is None else units.parse_bytes(" ".join(args.memory))
     params = shapes_of(args.model, args.devices, _DTYPES.get(args.dtype))
-    plans = compare.stages(params, args.devices, args.optimizer, _DTYPES[args.grad_dtype])
-    print((compare.as_json if args.json else compare.as_text)(plans, args.optimizer, memory))
+    stages = functools.partial(
+        compare.stages, params, args.devices, args.optimizer, _DTYPES[args.grad_dtype]
+    )
+    plans, offloaded = stages(args.offload), None
+    if memory and not (args.offload or compare.lowest(plans, memory)):
+        offloaded = compare.lowest(stages(True), memory)
+    report = compare.as_json if args.json else compare.as_text
+    print(report(plans, args.optimizer, memory, offloaded))
 
 
 def _export(args: argparse.Namespace) -> None:

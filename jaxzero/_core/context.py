@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
+from jaxzero._core.memory import require_host_memory
 from jaxzero._core.types import Axes, Specs
 
 DEFAULT_BUCKET_SIZE = 5_000_000_000
@@ -82,11 +83,13 @@ class DistContext:
     loss_scale: float | Literal["dynamic"] | DynamicLossScale | None = None
     skip_nonfinite: bool | None = None
     param_specs: Specs = dataclasses.field(default=None, hash=False)
+    offload: bool = False
 
     def __post_init__(self) -> None:
         self._check_axes()
         self._check_collectives()
         self._check_loss_scale()
+        self._check_offload()
 
     @property
     def shard_axes(self) -> Axes:
@@ -169,6 +172,11 @@ class DistContext:
             )
         if skip is None:
             self._settle("skip_nonfinite", scale is not None)
+
+    def _check_offload(self) -> None:
+        require(isinstance(self.offload, bool), "offload", self.offload, "True or False")
+        if self.offload and isinstance(self.mesh, Mesh):
+            require_host_memory(self.mesh)
 
 
 def require_axes(context: DistContext, mesh: Mesh | AbstractMesh) -> None:

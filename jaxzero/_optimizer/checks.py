@@ -11,6 +11,7 @@ from jaxzero._core.sharding import axes_of
 from jaxzero._core.trees import FlatParams
 from jaxzero._optimizer.layout import Layout
 from jaxzero._optimizer.loss_scale import check_scaler
+from jaxzero._optimizer.offload import require_on_host
 from jaxzero._optimizer.state import ZeroState, require_state
 
 _MOVE_IT = "unshard on the old optimizer and shard on the new one, or through jaxzero.checkpoint."
@@ -20,6 +21,7 @@ def check_step(group: Group, state: ZeroState, params: FlatParams) -> Layout:
     """`check_state`, and what else a step needs."""
     layout = check_state(group, state, params)
     check_scaler(group.context, state.zero_scaler)
+    require_on_host(group, state.leaf_shardings(group), state)
     for name, leaf in zip(params.names, params.leaves, strict=True):
         if is_shard(leaf):
             leaf.check_held_by(group, name)

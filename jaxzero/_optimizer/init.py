@@ -1,5 +1,6 @@
 """Making a state that is sharded from the start, afresh or from the values of another."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,20 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxzero._adapters.flax import leaf_name
-from jaxzero._core.dtypes import dtype_of, is_trainable
+from jaxzero._core.dtypes import FLOAT32, dtype_of, is_trainable
 from jaxzero._core.group import Group, locate
 from jaxzero._core.mapping import run_mapped
 from jaxzero._core.param_specs import model_shardings
-from jaxzero._core.placement import distribute, is_traced, onto_mesh, place_params, require_devices
+from jaxzero._core.placement import is_traced, onto_mesh, place_params, require_devices
 from jaxzero._core.shard import is_shard, zero_shard
 from jaxzero._core.sharding import Sharding
 from jaxzero._core.trees import FlatParams, require_params
 from jaxzero._core.types import ExtraArgs, Leaves, Masters, OptState, Params
+from jaxzero._offload import streamed
 from jaxzero._optimizer.analysis import lay_out
 from jaxzero._optimizer.extras import as_examples
 from jaxzero._optimizer.layout import Layout
 from jaxzero._optimizer.loss_scale import LossScaleState
 from jaxzero._optimizer.masters import HeldParams, refreshed
+from jaxzero._optimizer.offload import distribute_in_state, is_offloaded
 from jaxzero._optimizer.programs import InitProgram
 from jaxzero._optimizer.reading import ParamsPlaceholder
 from jaxzero._optimizer.replicas import require_same_params
@@ -67,7 +70,7 @@ def shard(
     dtypes = given and [dtype_of(x) if is_trainable(dtype_of(p)) else dtype_of(p) for x, p in given]
     layout, program = lay_out(wrapped.optimizer, group, flat, model, wrapped.examples, dtypes)
     weights = {
-        i: distribute(group, x, leaf.sharding)
+        i: distribute_in_state(group, x, leaf.sharding)
         for i, ((x, _), leaf) in enumerate(zip(given or (), layout.leaves, strict=False))
         if leaf.has_master
     }
@@ -76,7 +79,7 @@ def shard(
         pairs = zip(
             _matching(group, inner_state, program.shapes, layout), layout.inner, strict=True
         )
-        inner = [distribute(group, x, sharding) for x, sharding in pairs]
+        inner = [distribute_in_state(group, x, sharding) for x, sharding in pairs]
     scale = scale if is_traced(flat.leaves) else onto_mesh(group, scale)
     return wrapped.jit(_shard)(layout, flat.tree(flat.leaves), weights, inner, scale)
 
@@ -134,7 +137,13 @@ def _start(
 
     in_specs = held.specs, {i: specs[i] for i in masters}
     out_specs = {i: specs[i] for i in kept}, [x.spec for x in layout.inner if inner is None]
-    weights, fresh = run_mapped(group, on_device, (held.arrays, masters), in_specs, out_specs)
+    pairs = zip(layout.inner, jax.tree.leaves(program.shapes), strict=True)
+    places = (
+        {i: is_offloaded(group, layout.leaves[i].sharding, FLOAT32) for i in kept},
+        [is_offloaded(group, sharding, x.dtype) for sharding, x in pairs if inner is None],
+    )
+    fn = functools.partial(streamed, group, on_device, places)
+    weights, fresh = run_mapped(group, fn, (held.arrays, masters), in_specs, out_specs)
     return build_state(group, layout, program.shapes, weights, inner or fresh, scale)
 
 

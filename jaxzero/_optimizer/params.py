@@ -18,6 +18,7 @@ from jaxzero._core.shard import Shard, is_shard
 from jaxzero._core.sharding import Sharding
 from jaxzero._core.trees import FlatParams, is_array, require_params
 from jaxzero._core.types import Leaves, Params, PyTree
+from jaxzero._offload import ON_DEVICE, streamed
 from jaxzero._optimizer.layout import Layout
 from jaxzero._optimizer.replicas import require_same_params
 
@@ -83,6 +84,7 @@ def params_from_weights(group: Group, layout: Layout, weights: Sequence[jax.Arra
         return list(params.values())
 
     in_specs, out_specs = ([x.spec for x in each] for each in (shardings, kept))
-    params = run_mapped(group, on_device, (list(weights),), (in_specs,), out_specs)
+    fn = functools.partial(streamed, group, on_device, ON_DEVICE)
+    params = run_mapped(group, fn, (list(weights),), (in_specs,), out_specs)
     stored = (leaf.sharding for leaf in (layout.stored or layout).leaves)
     return list(map(Shard.of, params, stored)) if group.stage.shards_params else params

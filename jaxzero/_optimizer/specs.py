@@ -1,5 +1,6 @@
 """`tx.partition_specs` and `tx.shardings`: how each leaf of any pytree is sharded."""
 
+import math
 from typing import Any
 
 import jax
@@ -9,7 +10,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxzero._core.context import DistContext
+from jaxzero._core.dtypes import is_key
 from jaxzero._core.group import locate
+from jaxzero._core.memory import HOST_KIND
 from jaxzero._core.param_specs import declared_specs, is_spec, observed_spec
 from jaxzero._core.shard import is_shard
 from jaxzero._core.sharding import Sharding, restricted
@@ -31,7 +34,13 @@ def partition_specs(context: DistContext, tree: PyTree) -> Specs:
 
 def shardings(context: DistContext, tree: PyTree) -> PyTree:
     mesh = locate(context).mesh
-    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), _specs(context, tree, observe=True))
+
+    def named(path: KeyPath, spec: P, x: Any) -> NamedSharding:
+        is_offloaded = context.offload and _is_ours(path) and any(spec) and math.prod(np.shape(x))
+        kind = HOST_KIND if is_offloaded and not is_key(x.dtype) else None
+        return NamedSharding(mesh, spec, memory_kind=kind)
+
+    return jax.tree.map_with_path(named, _specs(context, tree, observe=True), tree)
 
 
 def _specs(context: DistContext, tree: PyTree, observe: bool) -> Specs:

@@ -10,11 +10,13 @@ from jax.sharding import PartitionSpec as P
 from jaxzero._core.dtypes import cast
 from jaxzero._core.group import Group
 from jaxzero._core.mapping import run_mapped
+from jaxzero._core.memory import is_on_host, to_device, to_host
 from jaxzero._core.sharding import Sharding
-from jaxzero._core.types import Leaves, OptState
+from jaxzero._core.types import DType, Leaves, OptState
 from jaxzero._optimizer import loss_scale
 from jaxzero._optimizer.layout import Layout
 from jaxzero._optimizer.loss_scale import LossScaleState, Scaler
+from jaxzero._optimizer.offload import placed_in_state
 from jaxzero._optimizer.reading import (
     Fused,
     as_in_optax,
@@ -198,16 +200,26 @@ def build_state(
     """
     expected, treedef = jax.tree.flatten(like)
     leaves = enumerate(layout.leaves)
-    masters = {i: cast(weights[i], leaf.optimizer_dtype) for i, leaf in leaves if leaf.has_master}
-    state = {i: cast(x, expected[i].dtype) for i, x in enumerate(inner)}
+    masters = {i: _cast(weights[i], leaf.optimizer_dtype) for i, leaf in leaves if leaf.has_master}
+    state = {i: _cast(x, expected[i].dtype) for i, x in enumerate(inner)}
     members = layout.fusion.members_among(masters), layout.inner_fusion.members_among(state)
-    made, token = _fuse_and_start(group, layout, *members, scale)
+    made, token = _fuse_and_start(group, layout, *jax.tree.map(to_device, members), scale)
+
+    def placed(arrays: Leaves, shardings: dict[int, Sharding]) -> Leaves:
+        return {i: placed_in_state(group, arrays[i], x) for i, x in shardings.items()}
+
     arrays = StateArrays(
-        {i: made.masters.get(i, masters[i]) for i in layout.master_shardings},
-        {i: made.inner.get(i, state[i]) for i in layout.inner_shardings},
+        placed(masters | made.masters, layout.master_shardings),
+        placed(state | made.inner, layout.inner_shardings),
         made.scaler,
     )
     return ZeroState.of(layout, treedef, arrays, token)
+
+
+def _cast(x: jax.Array, dtype: DType) -> jax.Array:
+    if not is_on_host(x):
+        return cast(x, dtype)
+    return x if x.dtype == dtype else to_host(cast(to_device(x), dtype))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)

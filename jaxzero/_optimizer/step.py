@@ -13,12 +13,14 @@ from jaxzero._adapters.flax import is_fp8_statistic
 from jaxzero._core.dtypes import is_narrow
 from jaxzero._core.group import Group
 from jaxzero._core.mapping import run_mapped
-from jaxzero._core.shard import data_of
+from jaxzero._core.shard import data_of, fill_padding
 from jaxzero._core.trees import FlatParams
 from jaxzero._core.types import Leaves
+from jaxzero._offload import ON_DEVICE, streamed
 from jaxzero._optimizer import loss_scale
 from jaxzero._optimizer.gradients import Gradients, global_norm, reduce_grads
 from jaxzero._optimizer.masters import HeldParams, current_weights
+from jaxzero._optimizer.offload import homes
 from jaxzero._optimizer.programs import UpdateProgram
 from jaxzero._optimizer.state import StateArrays, ZeroState, array_specs
 
@@ -93,7 +95,9 @@ def run_step(
             )
     outcome = run_mapped(
         caller,
-        functools.partial(zero_step, Step(update, held.is_shard, as_updates, with_norm)),
+        functools.partial(
+            _wherever_the_state_is, Step(update, held.is_shard, as_updates, with_norm)
+        ),
         (gradients, state.arrays(), held.arrays, list(map(data_of, extra))),
         (
             gradients.specs(caller, layout),
@@ -104,6 +108,17 @@ def run_step(
         outcome_specs(update, held),
     )
     return outcome._replace(state=new_state(update, state, outcome.state))
+
+
+def _wherever_the_state_is(step: Step, gradients: Gradients, state: StateArrays, *rest: Any) -> Any:
+    group, layout = step.update.group, step.update.new_layout
+    inner = state.inner
+    if layout is not step.update.layout:  # The state changes its shapes, and so its places.
+        inner = dict(enumerate(jax.tree.leaves(step.update.shapes[1])))
+    masters = homes(group, layout.master_shardings, state.masters)
+    new = StateArrays(masters, homes(group, layout.inner_shardings, inner), ON_DEVICE)
+    places = Outcome(ON_DEVICE, new, ON_DEVICE, ON_DEVICE)
+    return streamed(group, functools.partial(zero_step, step), places, gradients, state, *rest)
 
 
 def outcome_specs(update: UpdateProgram, held: HeldParams) -> Outcome:
@@ -135,7 +150,8 @@ def _skip_nonfinite(
     group = step.update.group
     if not group.context.skip_nonfinite:
         return jnp.array(True), updates, inner, old.scaler
-    applied = loss_scale.all_finite(grads.values(), loss_scale_axes(step.update))
+    real = (fill_padding(x, step.update.layout.shardings[i], 0) for i, x in grads.items())
+    applied = loss_scale.all_finite(real, loss_scale_axes(step.update))
     # Adding a negative zero changes no bit, not even of a zero.
     updates = {i: jnp.where(applied, x, -jnp.zeros_like(x)) for i, x in updates.items()}
     inner = jax.tree.map(functools.partial(jnp.where, applied), inner, old.inner)

@@ -13,15 +13,18 @@ from jaxzero._adapters import pmap
 from jaxzero._core.context import DistContext
 from jaxzero._core.group import Group, locate
 from jaxzero._core.mapping import run_mapped
+from jaxzero._core.memory import is_on_host
 from jaxzero._core.placement import onto_mesh
 from jaxzero._core.shard import Shard, data_of, is_shard
 from jaxzero._core.sharding import Sharding
 from jaxzero._core.trees import FlatParams, require_params
 from jaxzero._core.types import Leaves, Masters, OptState, Params, PyTree
+from jaxzero._offload import streamed
 from jaxzero._optimizer.checks import check_state
 from jaxzero._optimizer.layout import Layout
 from jaxzero._optimizer.loss_scale import LossScaleState
 from jaxzero._optimizer.masters import HeldParams, current_weights
+from jaxzero._optimizer.offload import is_offloaded
 from jaxzero._optimizer.state import ZeroState, array_specs, require_state, specs_of
 from jaxzero._optimizer.update import placed_for
 
@@ -94,7 +97,8 @@ def _gathered(group: Group, shards: dict[int, Shard]) -> dict[int, Shard]:
     model = {i: sharding.model for i, sharding in shardings.items()}
     gather = functools.partial(comm.gather, group.per_device(), shardings=shardings)
     arrays = {i: x.data for i, x in shards.items()}
-    blocks = run_mapped(group, gather, (arrays,), (specs_of(shardings),), specs_of(model))
+    fn = functools.partial(streamed, group, gather, {i: is_on_host(x) for i, x in arrays.items()})
+    blocks = run_mapped(group, fn, (arrays,), (specs_of(shardings),), specs_of(model))
     return {i: Shard.of(x, model[i]) for i, x in blocks.items()}
 
 
@@ -118,7 +122,10 @@ def _unfused(
         {i: leaf.sharding.spec for i, leaf in enumerate(layout.leaves)},
         specs_of(layout.inner_fusion.members_among(dict(enumerate(layout.inner)))),
     )
-    return run_mapped(group, on_device, (held.arrays, masters, fused), in_specs, out_specs)
+    # The weights are as large as the masters, so with offload they go to the host as well.
+    places = {i: is_offloaded(group, x.sharding, x.dtype) for i, x in enumerate(layout.leaves)}
+    fn = functools.partial(streamed, group, on_device, (places, group.context.offload))
+    return run_mapped(group, fn, (held.arrays, masters, fused), in_specs, out_specs)
 
 
 def _as_global(context: DistContext, params: Params, state: ZeroState) -> tuple[Group, Any, Any]:

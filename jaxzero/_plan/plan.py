@@ -23,9 +23,11 @@ from jaxzero._core.types import DType, Leaves, OptState, Params
 from jaxzero._optimizer.analysis import lay_out
 from jaxzero._optimizer.extras import as_examples
 from jaxzero._optimizer.layout import Layout
+from jaxzero._optimizer.offload import is_offloaded
 from jaxzero._optimizer.programs import UpdateProgram, trace_update
 from jaxzero._optimizer.state import needs_token
 from jaxzero._optimizer.step import loss_scale_axes
+from jaxzero._plan.host import on_host
 from jaxzero._plan.report import Bucket, Fallback, Memory, Plan, Traffic, size
 from jaxzero._zero import ZeroTransformation, wrapped_of
 
@@ -77,6 +79,7 @@ def plan(
     sent = _collectives(group, update)
     buckets = tuple(_buckets(group, update))
     buffer = max((one.nbytes // one.turns for each in sent.values() for one in each), default=0)
+    host, pieces = on_host(update)
     return Plan(
         n=group.n,
         stage=group.context.stage,
@@ -84,11 +87,12 @@ def plan(
         memory=memory,
         replicated=replicated,
         buckets=buckets,
-        largest_temporary=max(buffer, _matrices.temporary_bytes(update.schedule)),
+        largest_temporary=max(buffer, pieces, _matrices.temporary_bytes(update.schedule)),
         collectives=tuple(_totals(sent)),
         fallbacks=tuple(_fallbacks(update, flat, init.shapes)),
         advice=tuple(_advice(group, layout, memory, buckets, buffer)),
         matrix_flops=tuple(_matrices.flops_by_device(update.group, update.schedule)),
+        host=host,
     )
 
 
@@ -106,11 +110,14 @@ def _memory(
     def nbytes(arrays: Arrays, by_zero: bool) -> int:
         return sum((s if by_zero else s.model).shard_size * dtype.itemsize for s, dtype in arrays)
 
+    def on_device(arrays: Arrays) -> Arrays:
+        return [pair for pair in arrays if not is_offloaded(group, *pair)]
+
     ours = Memory(
         nbytes(params, stage.shards_params),
         nbytes(grads, stage.shards_grads),
-        nbytes(masters, True),
-        nbytes(state, True) + needs_token(group, layout),
+        nbytes(on_device(masters), True),
+        nbytes(on_device(state), True) + needs_token(group, layout),
     )
     return ours, Memory(*(nbytes(part, False) for part in (params, grads, masters, state)))
 
@@ -190,7 +197,9 @@ def _fallbacks(update: UpdateProgram, params: FlatParams, state: OptState) -> It
 def _advice(
     group: Group, layout: Layout, memory: Memory, buckets: tuple[Bucket, ...], temporary: int
 ) -> Iterator[str]:
-    context = group.context
+    context, state = group.context, memory.masters + memory.optimizer_state
+    if (group.stage.shards_params or group.n == 1) and state > 2**35:
+        yield f"Masters and state take {size(state)}. If that does not fit, pass offload=True."
     if group.n == 1:
         yield "With one device along the axis, nothing is sharded."
         return

@@ -24,6 +24,15 @@ class Memory:
 
 
 @dataclasses.dataclass(frozen=True)
+class Host:
+    """One device's bytes that are `held` in host memory, and `fetched` and `stored` in a step."""
+
+    held: int = 0
+    fetched: int = 0
+    stored: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
 class Bucket:
     """Parameters that are sent together. `elements` includes `padding`."""
 
@@ -64,11 +73,12 @@ class Plan:
         replicated: The same for plain optax, with float32 masters and the model's own sharding.
         buckets: The buckets of the parameters that are updated.
         largest_temporary: Bytes on top of `memory`: the largest buffer of a collective, or what
-            the optimizer's work on matrices takes.
+            the optimizer's work on matrices takes, or the pieces of an offloaded state.
         collectives: What one step of one microbatch asks for, before the compiler merges any.
         fallbacks: The optimizer's operations that cannot run on shards.
         advice: Settings that waste memory, and what to do about them.
         matrix_flops: Each device's FLOPs for the optimizer's matrix products and decompositions.
+        host: With offload, what the host holds for one device. It is no part of `memory`.
     """
 
     n: int
@@ -82,6 +92,7 @@ class Plan:
     fallbacks: tuple[Fallback, ...]
     advice: tuple[str, ...]
     matrix_flops: tuple[float, ...] = ()
+    host: Host = Host()
 
     @property
     def bytes_per_device(self) -> int:
@@ -122,6 +133,7 @@ class Plan:
             table(memory),
             "Activations are not counted. "
             f"The largest temporary buffer adds {size(self.largest_temporary)}.",
+            _shortened(["Host memory, for each device", "bytes"], host_rows([self])),
             _shortened(
                 [f"Buckets ({self.padding:.2%} padding)", "dtype", "elements", "padding"], buckets
             ),
@@ -162,6 +174,15 @@ def table(rows: Sequence[Sequence[Any]]) -> str:
         for row in rows
     ]
     return "\n".join([lines[0], "-" * (sum(widths) + 2 * len(widths) - 2), *lines[1:]])
+
+
+def host_rows(plans: Sequence[Plan]) -> list[list[str]]:
+    labels = {"held": "on the host", "fetched": "fetched in a step", "stored": "stored in a step"}
+    return [
+        [label, *(size(getattr(plan.host, field)) for plan in plans)]
+        for field, label in labels.items()
+        if any(plan.host.held for plan in plans)
+    ]
 
 
 def _shares(flops: Sequence[float]) -> str:

@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from jaxzero._adapters import pmap as pmap_trees
-from jaxzero._core.context import DistContext
+from jaxzero._core.context import DistContext, require
 from jaxzero._core.dtypes import dtype_of, is_key, is_trainable
 from jaxzero._core.group import Group, locate
 from jaxzero._core.param_specs import as_template, model_shardings
-from jaxzero._core.placement import distribute, onto_mesh
+from jaxzero._core.placement import onto_mesh
 from jaxzero._core.shard import is_shard
 from jaxzero._core.sharding import Sharding
 from jaxzero._core.trees import FlatParams, require_params
 from jaxzero._core.types import OptState, Params, PyTree
 from jaxzero._optimizer.analysis import lay_out
 from jaxzero._optimizer.loss_scale import LossScaleState
+from jaxzero._optimizer.offload import distribute_in_state, named_in_state
 from jaxzero._optimizer.params import params_from_weights
 from jaxzero._optimizer.state import build_state
 from jaxzero._zero import ZeroTransformation, wrapped_of
@@ -67,6 +68,8 @@ def restore(
     manifest = _manifest.read(folder)
     _draft.known_steps.pop(folder.parent, None)  # Resuming takes over whatever is there.
     if pmap:
+        wanted = "False with pmap=True, since jax.pmap keeps all its arguments in device memory"
+        require(not wrapped.context.offload, "offload", True, wanted)
         group, flat, model = _for_pmap(wrapped.context, params, manifest)
     else:
         group = locate(wrapped.context)
@@ -117,9 +120,8 @@ def _read(
     arrays = _storage.read(folder, manifest, wanted)
     for key, x in arrays.items():
         x = _typed(manifest.arrays[key[0]][key[1]], x)
-        arrays[key] = (
-            x if stored.get(key) == shardings.get(key) else distribute(group, x, shardings[key])
-        )
+        is_ready = stored.get(key) == shardings.get(key)
+        arrays[key] = x if is_ready else distribute_in_state(group, x, shardings[key])
     return arrays
 
 
@@ -181,7 +183,8 @@ def _padded(group: Group, manifest: Manifest, key: Key, sharding: Sharding) -> j
             "Turn on jax_enable_x64 to read it."
         )
     shape = Sharding(tuple(entry.shape), sharding.splits).padded_shape
-    return jax.ShapeDtypeStruct(shape, jnp.dtype(entry.dtype), sharding=group.named(sharding))
+    dtype = jnp.dtype(entry.dtype)
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=named_in_state(group, sharding, dtype))
 
 
 def _typed(entry: Entry, x: Any) -> Any:
