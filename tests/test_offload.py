@@ -72,6 +72,21 @@ def test_it_equals_plain_optax(name, place, settings):
     assert kinds(run.params) == {"device"}
 
 
+def test_a_ref_inside_a_branch():
+    def update(g, total, count):
+        def added():
+            ref = jax.new_ref(total)
+            ref[...] += g
+            return ref[...]
+
+        total = jax.lax.cond(count % 2 == 0, added, lambda: total)
+        return total, total
+
+    optimizer, params = m.with_state(jnp.zeros_like, update), random_tree({"w": (24, 8)})
+    run = Run(optimizer, params, "unchecked", offload=True)
+    assert_like_optax(run, optimizer, params, random_grads(params, 4, 2))
+
+
 def test_a_guarded_refresh_and_fused_groups():
     params = random_tree({f"w{i}": (6, 5) for i in range(8)}, bf16)
     for optimizer in (m.shampoo(m.newton_root), optax.lamb(0.1)):

@@ -6,6 +6,7 @@ Cheap operations therefore run whichever branch is taken. Any other stays under 
 
 from collections.abc import Iterator
 
+import jax
 from jax import lax
 
 from jaxzero._matrices import is_heavy
@@ -23,7 +24,7 @@ def opened(block: Block, on_host: set[Value]) -> dict[Op, Guard]:
     def visit(ops: list[Op], guard: Guard) -> Iterator[tuple[Op, Guard]]:
         for op in ops:
             reads_host = any(x in reached and x.shape for x in op.captures)
-            if op.name == "cond" and reads_host:
+            if op.name == "cond" and reads_host and not _makes_a_ref(op):
                 index = op.inputs[0]
                 for number, branch in enumerate(op.blocks):
                     yield from visit(branch.ops, (*guard, (index, number)))
@@ -34,3 +35,9 @@ def opened(block: Block, on_host: set[Value]) -> dict[Op, Guard]:
                 yield op, () if is_cheap else guard
 
     return dict(visit(block.ops, ()))
+
+
+def _makes_a_ref(cond: Op) -> bool:
+    """A guard cannot return one."""
+    made = (x for branch in cond.blocks for op in branch.ops for x in op.outputs)
+    return not all(isinstance(x.aval, jax.core.ShapedArray) for x in made)

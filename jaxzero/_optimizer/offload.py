@@ -49,7 +49,7 @@ def require_on_host(group: Group, shardings: list[Sharding], state: Any) -> None
         if group.mapped and is_offloaded(group, sharding, x.dtype) and not is_on_host(x):
             raise ValueError(
                 "This optimizer has offload=True, but its state is in device memory. jax.pmap "
-                "keeps all its arguments and results there, so use shard_map or train_step. "
-                "Otherwise, place the state with tx.shardings(state), also in any in_shardings "
-                "and out_shardings."
+                "keeps all its arguments and results there, and so does a shard_map that is not "
+                "under jit. Use jit(shard_map(...)) or train_step. Give tx.shardings(state) to an "
+                "abstract state, and to any in_shardings and out_shardings."
             )
