@@ -117,9 +117,8 @@ class Pieces:
             i: hosted[self._numbers[self._homes[i]]] if i in self._homes else to_host(kept[x])
             for i, x in self._sweep.stored.items()
         }
-        return stored, {x: kept[x] for x in self._sweep.kept} | dict(
-            zip(outputs, totals, strict=True)
-        )
+        reduced = dict(zip(outputs, totals, strict=True))
+        return stored, {x: kept[x] for x in self._sweep.kept} | reduced
 
     def _through(self, tiling: _Tiling, carry: Any) -> Any:
         def fetch(i: Any, carry: Any) -> list[jax.Array]:
@@ -157,14 +156,11 @@ class Pieces:
 
         for op in sweep.ops:
             if op.name == "broadcast_in_dim":
-                (y,) = bind(
-                    op, [part(op.inputs[0], op.params["broadcast_dimensions"])], shape=sizes
-                )
+                operand = part(op.inputs[0], op.params["broadcast_dimensions"])
+                (y,) = bind(op, [operand], shape=sizes)
             elif op.name == "iota":
-                dim = op.params["dimension"]
-                y = (lax.broadcasted_iota(jnp.int32, sizes, dim) + starts[dim]).astype(
-                    op.params["dtype"]
-                )
+                dim, dtype = op.params["dimension"], op.params["dtype"]
+                y = (lax.broadcasted_iota(jnp.int32, sizes, dim) + starts[dim]).astype(dtype)
             else:
                 (y,) = bind(op, list(map(piece, op.inputs)))
             pieces[op.outputs[0]] = y

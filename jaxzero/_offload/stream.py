@@ -107,9 +107,8 @@ class _Frame(dict[Value, Any]):
     def run_if(self, guard: Guard, op: Op) -> None:
         if guard:
             is_taken = jnp.stack([self[index] == number for index, number in guard]).all()
-            results = lax.cond(
-                is_taken, lambda: self._results(op), lambda: list(map(zeros_for, op.outputs))
-            )
+            run, skip = (lambda: self._results(op)), (lambda: list(map(zeros_for, op.outputs)))
+            results = lax.cond(is_taken, run, skip)
         else:
             results = self._results(op)
         self.update(zip(op.outputs, results, strict=True))
@@ -122,10 +121,8 @@ class _Frame(dict[Value, Any]):
         return [inner[x] for x in block.results]
 
     def _results(self, op: Op) -> list[Any]:
-        operands, calls = (
-            [self[x] for x in op.inputs],
-            [functools.partial(self._call, x) for x in op.blocks],
-        )
+        operands = [self[x] for x in op.inputs]
+        calls = [functools.partial(self._call, block) for block in op.blocks]
         if not calls:
             return bind(op, operands)
         if op.name == "cond":

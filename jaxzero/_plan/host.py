@@ -16,7 +16,7 @@ _NOWHERE: Any = None  # The origin of an operation that is never run.
 
 
 def on_host(update: UpdateProgram) -> tuple[Host, int]:
-    """With it come the bytes of the pieces that are on the device at a time."""
+    """The host's bytes, and those of the pieces that are on the device at a time."""
     group, layout, block = update.group, update.layout, update.block
     if not group.context.offload:
         return Host(), 0
