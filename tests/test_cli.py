@@ -27,10 +27,11 @@ def test_the_command_names_the_lowest_stage_that_fits(capsys):
     )
 
 
-def test_the_command_suggests_offload_when_nothing_else_fits(capsys):
-    arguments = "70B", "--devices", 8, "--memory", "80GB"
-    assert "offload=True: stage 3" in cli(capsys, *arguments)[1]
-    assert "105 GB" in cli(capsys, *arguments, "--offload")[1].partition("on the host")[2]
+def test_the_command_suggests_offload_when_nothing_else_fits(tmp_path, capsys):
+    save_file({"w": np.zeros((4000, 2000), np.float16)}, tmp_path / "model.safetensors")
+    arguments = tmp_path, "--devices", 2, "--dtype", "bf16", "--memory", "60MB"
+    assert "offload=True: stage 2" in cli(capsys, *arguments)[1]
+    assert "48 MB" in cli(capsys, *arguments, "--offload")[1].partition("on the host")[2]
 
 
 def test_the_command_reads_files_folders_indexes_and_checkpoints(tmp_path, capsys):

@@ -33,6 +33,8 @@ def flops_by_device(group: Group, plan: Schedule) -> list[float]:
 def temporary_bytes(plan: Schedule) -> int:
     """Shared work's operands, queues and largest piece, and the largest product on shards."""
 
+    held = {*plan.block.arguments, *plan.block.results}  # Those are no temporaries.
+
     def of_shards(versions: list[Version]) -> int:
         return sum(Sharding(x.shape, s).shard_size * x.dtype.itemsize for x, s in set(versions))
 
@@ -43,9 +45,10 @@ def temporary_bytes(plan: Schedule) -> int:
 
     def of_work(work: Work) -> int:
         operands, results = of_shards(work.operands), of_shards(work.results)
+        made = of_shards([version for version in work.operands if version[0] not in held])
         has_queues = sum(piece[0].turns for piece in work.pieces) > 1
         largest = max(of_piece(work, piece) for piece in work.pieces)
-        return operands + has_queues * (operands + results) + largest
+        return operands + has_queues * (made + results) + largest
 
     def of_task(task: Task) -> int:
         return of_shards([*task.operands, *zip(task.op.outputs, task.results, strict=True)])

@@ -131,6 +131,8 @@ def inline(
         elif faithful:
             ops.append(_op(eqn, inputs, origin, faithful))
             outputs = ops[-1].outputs
+        elif name == "call_hi_primitive" and (expanded := _expanded(eqn)):
+            outputs = inline(expanded, inputs, ops, origin.scope)
         elif name == "custom_linear_solve":
             first, lengths = sum(eqn.params["const_lengths"][:2]), eqn.params["const_lengths"]
             inputs = inputs[first : first + lengths[2]] + inputs[sum(lengths) :]
@@ -145,6 +147,16 @@ def inline(
             outputs = _append(_op(eqn, inputs, origin), ops)
         values.update(zip(eqn.outvars, outputs, strict=True))
     return [read(var) for var in jaxpr.outvars]
+
+
+def _expanded(eqn: JaxprEqn) -> Any:
+    """The jaxpr of what JAX keeps as one operation until it compiles, such as `searchsorted`."""
+    avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    if eqn.effects or not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
+        return None
+    bind = functools.partial(eqn.primitive.bind, **eqn.primitive.get_bind_params(eqn.params))
+    with eqn.ctx.manager:
+        return jax.jit(lambda *x: bind(*x)).trace(*avals[: len(eqn.invars)]).lojax.jaxpr
 
 
 def _does_more_than_call(eqn: JaxprEqn) -> bool:
