@@ -9,8 +9,10 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+import train_lm
 from corpus import read_text
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -25,7 +27,8 @@ def start(script, *arguments):
     command = [sys.executable, ROOT / "examples" / script, *map(str, arguments)]
     return subprocess.Popen(
         command,
-        env=os.environ | {"PYTHONPATH": str(ROOT), "XLA_FLAGS": ""},
+        env=os.environ
+        | {"PYTHONPATH": str(ROOT), "XLA_FLAGS": "--xla_backend_optimization_level=0"},
         stdout=subprocess.PIPE,
         text=True,
     )
@@ -59,7 +62,7 @@ def test_an_encoding_is_not_guessed(tmp_path, encoding):
 
 
 def test_the_demo_saves_on_sigterm_and_resumes_at_another_stage(tmp_path):
-    demo = [ROOT / "examples" / "train_lm.py", "--checkpoint-dir", tmp_path, "--optimizer", "muon"]
+    demo = [ROOT / "examples" / "train_lm.py", "--checkpoint-dir", tmp_path]
     process = start("launch.py", "--processes", 2, "--devices", 1, *demo, "--checkpoint-every", 3)
     deadline = time.monotonic() + 150
     while latest_step(tmp_path) is None and process.poll() is None and time.monotonic() < deadline:
@@ -72,6 +75,15 @@ def test_the_demo_saves_on_sigterm_and_resumes_at_another_stage(tmp_path):
     output = output_of(start("train_lm.py", *demo[1:], *options))
     assert figure(output, "Resumed from step") == stopped
     assert figure(output, "Held-out loss") < np.log(256) - 1
+
+
+def test_the_demos_muon_orthogonalizes_matrices_only():
+    optimizer = train_lm.OPTIMIZERS["muon"](1.0, 100)
+    params = {"kernel": np.zeros((2, 2), np.float32), "bias": np.zeros(2, np.float32)}
+    grads = {"kernel": np.float32([[4, 2], [2, 4]]), "bias": np.float32([4, 2])}
+    updates, _ = jax.jit(optimizer.update)(grads, optimizer.init(params), params)
+    assert abs(updates["kernel"][0, 1]) < 0.3 * abs(updates["kernel"][0, 0])  # Adam's are equal.
+    np.testing.assert_allclose(*updates["bias"], rtol=1e-4)
 
 
 def tiny_gpt2(folder, width=8):
