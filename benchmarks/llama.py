@@ -252,8 +252,9 @@ def compare(devices: Mesh, only: list[str]) -> str:
             training = STEPS[name](mesh, model.shapes(), int(stage), OPTIMIZERS[optimizer])
             program = compiled(mesh, training)
             seconds = time.perf_counter() - started
-            transfers = hlo.transfers(program.as_text(), fabric.coords or mesh.size)
-            copied = hlo.host_traffic(program.as_text())
+            scheduled = program.as_text()
+            transfers = hlo.transfers(scheduled, fabric.coords or mesh.size)
+            copied = hlo.host_traffic(scheduled)
             nbytes = [
                 program.memory_analysis().argument_size_in_bytes,
                 peers.memory_of(program)["peak_bytes"],

@@ -9,9 +9,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 
 from jaxzero._offload.branches import opened
-from jaxzero._partitioner.graph import ELEMENTWISE, Block, Op, Value
+from jaxzero._partitioner.graph import ELEMENTWISE, REDUCTIONS, Block, Op, Value
 
-REDUCTIONS = {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
 _POINTWISE = ELEMENTWISE - {"optimization_barrier"} | {"bitcast_convert_type", "pvary"}
 
 
@@ -140,8 +139,8 @@ class Sweeps:
         return list(dict.fromkeys(x for x in read if x in self._on_host))
 
 
-def _is_pointwise(op: Op | None) -> bool:
-    if op is None or op.name not in (*_POINTWISE, "broadcast_in_dim", "iota"):
+def _is_pointwise(op: Op) -> bool:
+    if op.name not in (*_POINTWISE, "broadcast_in_dim", "iota"):
         return False
     shape = op.outputs[0].shape
     changes_width = op.name == "bitcast_convert_type" and op.inputs[0].shape != shape

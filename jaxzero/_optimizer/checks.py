@@ -21,7 +21,8 @@ def check_step(group: Group, state: ZeroState, params: FlatParams) -> Layout:
     """`check_state`, and what else a step needs."""
     layout = check_state(group, state, params)
     check_scaler(group.context, state.zero_scaler)
-    require_on_host(group, state.leaf_shardings(group), state)
+    if group.context.offload and group.mapped:
+        require_on_host(group, state.leaf_shardings(group), state)
     for name, leaf in zip(params.names, params.leaves, strict=True):
         if is_shard(leaf):
             leaf.check_held_by(group, name)

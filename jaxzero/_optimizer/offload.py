@@ -46,7 +46,7 @@ def homes(group: Group, shardings: dict[int, Sharding], old: Leaves) -> dict[int
 def require_on_host(group: Group, shardings: list[Sharding], state: Any) -> None:
     """Refuses a state that every step would have to move, and that would so save no memory."""
     for sharding, x in zip(shardings, jax.tree.leaves(state), strict=True):
-        if group.mapped and is_offloaded(group, sharding, x.dtype) and not is_on_host(x):
+        if is_offloaded(group, sharding, x.dtype) and not is_on_host(x):
             raise ValueError(
                 "This optimizer has offload=True, but its state is in device memory. jax.pmap "
                 "keeps all its arguments and results there, and so does a shard_map that is not "

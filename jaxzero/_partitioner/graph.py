@@ -29,6 +29,7 @@ ELEMENTWISE = frozenset(
     sqrt square stop_gradient sub tan tanh tanpi xor zeta
     """.split()  # noqa: SIM905
 )
+REDUCTIONS = {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from jaxzero._core.compat import NO_MESH, open_jaxpr, scan_operands
 from jaxzero._partitioner.analysis import host_copy, is_known, prune
-from jaxzero._partitioner.graph import ELEMENTWISE, Block, Op, Origin, Value
+from jaxzero._partitioner.graph import ELEMENTWISE, REDUCTIONS, Block, Op, Origin, Value
 
 AxisSizes = Sequence[tuple[str, int]]
 ANY_ROW = "jaxzero_any_row"  # The scope of a reduction that only keeps a batched loop running.
@@ -30,7 +30,6 @@ _CALLS = {
 }
 # These say where a value should live, which is for the partitioner to decide.
 _IDENTITIES = {"copy", "name", "reshard", "sharding_constraint"}
-_REDUCTIONS = {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
 _CALLBACKS = {"debug_callback", "debug_print", "io_callback"}
 _ONLY_IN_KERNELS = (("mosaic",), None)  # The platforms of a special case and its default.
 _NO_SCOPE = source_info_util.new_name_stack()
@@ -244,7 +243,7 @@ def _append(op: Op, ops: list[Op]) -> list[Value]:
             ops.append(dataclasses.replace(op, inputs=originals, outputs=[inner]))
             flat = {"new_sizes": op.outputs[0].shape, "dimensions": None, "sharding": None}
             op = Op(lax.reshape_p, flat, [inner], op.outputs, op.origin)
-        elif op.name in _REDUCTIONS and op.params["axes"] == (0,):
+        elif op.name in REDUCTIONS and op.params["axes"] == (0,):
             op = dataclasses.replace(op, params=op.params | {"axes": every_axis}, inputs=originals)
         elif op.name == "dot_general" and op.params["dimension_numbers"][0] == ((0,), (0,)):
             numbers = {"dimension_numbers": ((every_axis, every_axis), ((), ()))}
