@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 from jaxzero._cli.advice import Advice, lowest, smallest
 from jaxzero._cli.job import Job
-from jaxzero._plan.report import Plan, host_rows, memory_rows, peak_rows, size, table
+from jaxzero._core.units import size
+from jaxzero._plan.report import Plan, host_rows, memory_rows, peak_rows, table
 from jaxzero.checkpoint._headers import Shapes
 
 

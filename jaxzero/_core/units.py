@@ -35,3 +35,12 @@ def parse_bytes(text: str, name: str = "--memory") -> int:
     if size > LARGEST:
         raise ValueError(f"{name} {text!r:.40} is too large. Give one device's, as 80GB.")
     return size
+
+
+def size(count: float) -> str:
+    """Bytes in decimal units."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.2f} TB"

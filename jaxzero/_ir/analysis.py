@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -184,6 +184,54 @@ def is_known(value: Value) -> bool:
 
 def host_copy(value: Value) -> np.ndarray:
     return np.asarray(jax.device_get(value.constant), value.dtype)
+
+
+def known_integers(
+    value: Value, given: Mapping[Value, np.ndarray] = {}, depth: int = 12
+) -> np.ndarray | None:
+    """The numbers of an index that is made from constants, as `arange(n)[:, None]` is."""
+    op = value.source
+    if op is None:
+        return host_copy(value) if is_known(value) else given.get(value)
+    if not depth or op.name not in _ON_INDICES or is_key(value.dtype):
+        return None
+    operands = [known_integers(x, given, depth - 1) for x in op.inputs]
+    if any(x is None for x in operands):
+        return None
+    result = _ON_INDICES[op.name](op, *operands)
+    return np.broadcast_to(result, value.shape).astype(value.dtype)
+
+
+def _spread(x: np.ndarray, dims: Sequence[int], op: Op) -> np.ndarray:
+    lengths = dict(zip(dims, x.shape, strict=True))
+    return x.reshape([lengths.get(dim, 1) for dim in range(len(op.outputs[0].shape))])
+
+
+_ON_INDICES: dict[str, Callable[..., np.ndarray]] = {
+    "add": lambda op, x, y: x + y,
+    "broadcast_in_dim": lambda op, x: _spread(x, op.params["broadcast_dimensions"], op),
+    "convert_element_type": lambda op, x: x,
+    "iota": lambda op: _spread(np.arange(op.params["shape"][d := op.params["dimension"]]), [d], op),
+    "lt": lambda op, x, y: x < y,
+    "mul": lambda op, x, y: x * y,
+    "reshape": lambda op, x: x.transpose(op.params["dimensions"] or range(x.ndim)).reshape(
+        op.outputs[0].shape
+    ),
+    "select_n": lambda op, which, *cases: np.choose(which.astype(int), cases),
+}
+
+
+def ancestors(values: Sequence[Value]) -> list[Op]:
+    """The operations that `values` are computed by, in order."""
+    order, seen, waiting = list[Op](), set[Op](), list[Op | Value](values)
+    while waiting:
+        x = waiting.pop()
+        if isinstance(x, Op):
+            order.append(x)
+        elif x.source and x.source not in seen:
+            seen.add(x.source)
+            waiting += [x.source, *x.source.inputs, *x.source.captures]
+    return order
 
 
 def identity(value: Value) -> Hashable:

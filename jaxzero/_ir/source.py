@@ -2,6 +2,8 @@
 
 import re
 import sysconfig
+import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +25,20 @@ def is_library_code(jaxpr: Any) -> bool:
 def source_line(op: Op) -> str:
     """As in "model.py:12 (attention)". It is a line of a library only if the whole model is."""
     info = source_info_util.SourceInfo(op.origin.traceback, op.origin.scope)
+    return _innermost(_FRAME.findall(source_info_util.summarize(info, 100)))
+
+
+def failing_line(error: BaseException) -> str:
+    """The line of the model that has raised `error`."""
+    frames = [
+        (x.filename, str(x.lineno), x.name) for x in traceback.extract_tb(error.__traceback__)
+    ]
+    return _innermost([frame for frame in frames if not frame[0].startswith(_OURS)])
+
+
+def _innermost(stack: Sequence[tuple[str, str, str]]) -> str:
     frames = []
-    for path, line, function in reversed(_FRAME.findall(source_info_util.summarize(info, 100))):
+    for path, line, function in reversed(stack):
         is_a_model = path.startswith(_COMMAND)
         if path.startswith(_OURS) and not is_a_model:
             break

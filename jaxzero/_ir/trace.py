@@ -13,7 +13,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from jaxzero._core.compat import NO_MESH, open_jaxpr, remat_params, scan_operands
-from jaxzero._ir.analysis import host_copy, is_known, prune
+from jaxzero._ir.analysis import every_op, host_copy, is_known, prune
 from jaxzero._ir.graph import ELEMENTWISE, REDUCTIONS, REMAT, Block, Op, Origin, Value
 from jaxzero._ir.rewrite import rewrite
 from jaxzero._ir.source import is_library_code
@@ -192,6 +192,24 @@ def mapped_body(op: Op) -> Block | None:
     if op.name != "shard_map":
         return None
     return with_calls_inlined(_block(op.params["jaxpr"], [], Keep.PLACEMENT))
+
+
+def call_jaxpr(op: Op) -> Any:
+    """What a call that was kept computes, if `op` is one and that can be seen."""
+    if op.name == "call_hi_primitive":
+        with op.origin.restored(on_its_mesh=True):
+            return lowered(op.bind, op.inputs, op.outputs)
+    return op.params.get("jaxpr" if op.name == "shard_map" else _CALLS.get(op.name, ""))
+
+
+def called_body(op: Op) -> Block | None:
+    """For analysis: `call_jaxpr` as a block, in which a collective does not count as an effect."""
+    if op.blocks or (jaxpr := call_jaxpr(op)) is None:
+        return None
+    block = _block(jaxpr, [], Keep.PLACEMENT)
+    for inner in every_op(block):
+        inner.effectful = False
+    return prune(block)
 
 
 def emit(fn: Callable[..., Any], operands: Sequence[Value], ops: list[Op]) -> Value:

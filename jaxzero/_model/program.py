@@ -22,7 +22,6 @@ from jaxzero._model import operations
 from jaxzero._model.gather import gathered_dtype
 from jaxzero._model.lowering import Lowering
 from jaxzero._optimizer.fusion import Fusion
-from jaxzero._passes import run_passes
 from jaxzero._passes.program import BACKWARD, Program
 from jaxzero._passes.remats import without_remats
 from jaxzero._passes.tile.prepare import with_views_first
@@ -46,11 +45,10 @@ class ModelProgram:
             shape of an array of the batch. By default, the first of all that `fn` closes over.
         deferred: The leaves of the other results that may come back partial, as the gradients may.
         totals: The dtype of each `reduced` gradient's total, if it is to be added to one.
-        rewrite: Runs the passes.
 
     Attributes:
         shardings: That of each gradient between `reduce` and `sum_replicas`.
-        program: What the passes have made of `fn`.
+        program: `fn` as traced. The caller puts in its place what the passes make of that.
     """
 
     def __init__(
@@ -66,7 +64,6 @@ class ModelProgram:
         rows: Mapping[Shape, int] | None = None,
         deferred: Collection[int] = (),
         totals: Mapping[int, DType] = {},
-        rewrite: Callable[[Program], Program] = run_passes,
     ) -> None:
         self._group, self._weights = group, weights
         # Replicas add up their shards once, after the last microbatch.
@@ -97,7 +94,7 @@ class ModelProgram:
         self._arrival = {i: made_at.get(block.results[at], -1) for i, at in position.items()}
         self.names_a_data_axis = any(axes_named_by(op) & data_axes for op in every_op(block))
         self._names, self._totals = names, list(totals)
-        program = Program(
+        self.program = Program(
             block,
             group,
             views,
@@ -107,7 +104,6 @@ class ModelProgram:
             totals={position[i]: dtype for i, dtype in totals.items()},
             local=local,
         )
-        self.program = rewrite(program)
 
     def __call__(
         self,

@@ -24,6 +24,7 @@ from jaxzero._model.program import ModelProgram, gradients, shards_in
 from jaxzero._model.views import View, in_first_view
 from jaxzero._model.weights import Weights
 from jaxzero._optimizer.fusion import Fusion
+from jaxzero._passes import run_passes
 
 T = TypeVar("T")
 
@@ -41,6 +42,7 @@ def gather_on_use(context: DistContext, fn: Callable[..., Any]) -> Callable[...,
         held, views = (weights.held, weights.shardings) if weights else (shards, shardings)
         group = view.group if view else caller
         program = ModelProgram(group, on_arrays, held, views, names, closes_over_local=True)
+        program.program = run_passes(program.program)
         return _leaving(view, program()[1])
 
     @functools.wraps(fn)
@@ -103,6 +105,7 @@ def _value_and_grad(
     program = ModelProgram(
         group, on_arrays, held, shardings, flat.names + names, (), early, True, rows
     )
+    program.program = run_passes(program.program)
     grads, result = program()
     late = {i: grads[i] for i in program.order_of_arrival(trainable) if i not in early}
     grads = program.sum_replicas(grads | program.reduce(late, Fusion()), Fusion())

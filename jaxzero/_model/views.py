@@ -21,6 +21,7 @@ from jaxzero._core.placement import is_concrete
 from jaxzero._core.sharding import others, restricted
 from jaxzero._core.types import Axes, PyTree
 from jaxzero._ir.verify import MalformedGraphError
+from jaxzero._passes.microbatches import InseparableError
 
 T = TypeVar("T")
 
@@ -74,7 +75,7 @@ def in_first_view(caller: Group, fn: Callable[[View], T], prefer_types: bool = F
         try:
             with tracing_on(view.group.mesh.abstract_mesh):
                 result = fn(view)
-        except (NameError, MalformedGraphError):  # An unbound axis, or our fault, in every view.
+        except (NameError, InseparableError, MalformedGraphError):  # The same in every view.
             raise
         except Exception as error:
             errors.insert(0 if view == View(caller, caller) else len(errors), error)

@@ -14,6 +14,7 @@ MATMULS = {"conv_general_dilated", "dot_general", "ragged_dot_general"}
 # These are linear in either operand, while the other is held fixed.
 PRODUCTS = {"conv_general_dilated", "dot_general", "mul"}
 
+_CASTS = {"broadcast_in_dim", "convert_element_type", "pvary"}
 _IN_ALL = RESHAPES | {
     *("add", "add_any", "sub", "neg", "cumsum", "reduce_sum", "complex", "conj", "imag", "real"),
     *("psum", "psum_invariant", "pvary"),  # Under `vmap`, or in the shadow of a `shard_map`.
@@ -51,6 +52,6 @@ def addends(op: Op) -> Sequence[int]:
 
 def uncast(value: Value) -> Value:
     """`value` before any casts and broadcasts, which JAX puts around Python's numbers."""
-    while value.source and value.source.name in ("broadcast_in_dim", "convert_element_type"):
+    while value.source and value.source.name in _CASTS:
         value = value.source.inputs[0]
     return value

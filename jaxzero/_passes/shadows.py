@@ -5,7 +5,6 @@ still tells whether it is a sum or a mean. The copy of a result is that result's
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec as P
@@ -15,11 +14,9 @@ from jaxzero._ir.analysis import varying
 from jaxzero._ir.evaluate import evaluate
 from jaxzero._ir.graph import Block, Op, Value
 from jaxzero._ir.rewrite import rewrite
-from jaxzero._ir.trace import Keep, emit, inline, lowered
+from jaxzero._ir.trace import Keep, call_jaxpr, emit, inline
 from jaxzero._ir.verify import verified
 from jaxzero._passes.ahead import hoisted
-
-_OPAQUE = {"call_hi_primitive", "custom_jvp_call", "custom_vjp_call", "jit", "shard_map"}
 
 
 @verified
@@ -28,7 +25,7 @@ def with_shadows(block: Block) -> tuple[Block, dict[Value, Value]]:
     shadows: dict[Value, Value] = {}
 
     def rule(op: Op) -> list[Op]:
-        body, ops = _body(op), list[Op]()
+        body, ops = None if op.effectful or op.blocks else call_jaxpr(op), list[Op]()
         if body is None:
             return [op]
         shadows.update(zip(op.outputs, inline(body, op.inputs, ops, keep=Keep.REMATS), strict=True))
@@ -38,15 +35,6 @@ def with_shadows(block: Block) -> tuple[Block, dict[Value, Value]]:
         return [*(_with_real_divisors(op, ops, shadows) if op.name == "shard_map" else ops), op]
 
     return rewrite(block, rule), shadows
-
-
-def _body(op: Op) -> Any:
-    if op.name not in _OPAQUE or op.effectful:
-        return None
-    if op.name != "call_hi_primitive":
-        return op.params.get("call_jaxpr", op.params.get("jaxpr"))
-    with op.origin.restored(on_its_mesh=True):
-        return lowered(op.bind, op.inputs, op.outputs)
 
 
 def _with_real_divisors(call: Op, shadow: list[Op], shadows: dict[Value, Value]) -> list[Op]:

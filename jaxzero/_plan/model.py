@@ -30,6 +30,9 @@ from jaxzero._passes.program import (
 from jaxzero._passes.tile import Tiling
 from jaxzero._plan.report import Held, Recomputed
 
+# The names of a step's programs. Only microbatches may need more than the main one.
+MAIN, FIRST_PASS = "main", "first pass"
+
 
 class Traced(NamedTuple):
     """A step's model, after the passes.
@@ -130,10 +133,15 @@ def with_flops(traced: Traced) -> Traced:
     """Before the passes, which leave no sure sign of what the model would compute by itself."""
     copy = traced.program.with_ops(traced.program.block.ops)
     copy = copy._replace(block=with_calls_inlined(copy.block))
-    return traced._replace(flops=work_of(traced._replace(program=copy))[0])
+    return traced._replace(flops=_work_of(traced._replace(program=copy))[0])
 
 
-def work_of(traced: Traced) -> tuple[float, list[Recomputed]]:
+def recomputed(programs: Sequence[Traced]) -> list[Recomputed]:
+    again = sum((_work_of(x)[1] for x in programs), collections.Counter[str]())
+    return [Recomputed(*each) for each in again.most_common()]
+
+
+def _work_of(traced: Traced) -> tuple[float, collections.Counter[str]]:
     """The FLOPs of the model's matmuls on all devices, and apart from them those that are repeated.
 
     Whatever the backward pass computes without the loss's cotangent, it computes again.
@@ -153,4 +161,4 @@ def work_of(traced: Traced) -> tuple[float, list[Recomputed]]:
                 again[source_line(op)] += work
             else:
                 once += work
-    return once, [Recomputed(*each) for each in again.most_common()]
+    return once, again

@@ -20,6 +20,7 @@ from jaxzero._core.param_specs import as_template, model_shardings
 from jaxzero._core.sharding import Sharding
 from jaxzero._core.trees import FlatParams, require_params
 from jaxzero._core.types import DType, OptState, Params
+from jaxzero._core.units import size
 from jaxzero._ir.printer import show
 from jaxzero._ir.source import source_line
 from jaxzero._ir.trace import with_calls_inlined
@@ -30,9 +31,17 @@ from jaxzero._optimizer.offload import is_offloaded
 from jaxzero._optimizer.programs import UpdateProgram, trace_update
 from jaxzero._optimizer.state import needs_token
 from jaxzero._plan.host import on_host
-from jaxzero._plan.model import Traced, held_whole, offloaded, tilings, work_of
+from jaxzero._plan.model import (
+    FIRST_PASS,
+    Traced,
+    held_whole,
+    offloaded,
+    recomputed,
+    sent_by,
+    tilings,
+)
 from jaxzero._plan.peak import after_model, in_model
-from jaxzero._plan.report import Bucket, Fallback, Memory, Plan, size
+from jaxzero._plan.report import Bucket, Fallback, Memory, Plan
 from jaxzero._plan.sample import Copies
 from jaxzero._plan.stand_in import stand_in
 from jaxzero._plan.traffic import buckets_of, by_parameter, sent_in_a_step, totals
@@ -104,20 +113,29 @@ def plan_of(
     traced: Traced,
     counts: Sequence[int] = (),
     grad_dtype: DType = FLOAT32,
+    others: Mapping[str, Traced] = {},
 ) -> Plan:
-    """Of an optimizer with this abstract `state`, and a model. One with `counts` is a stand-in."""
-    layout, block = update.layout, traced.program.block
-    text = "" if counts else show(block)
-    traced = traced._replace(program=traced.program._replace(block=with_calls_inlined(block)))
+    """Of an optimizer with this abstract `state`, and a model. One with `counts` is a stand-in.
+
+    `others` are the programs that microbatches need besides the main one, by name.
+    """
+    layout = update.layout
+    texts = [f"# {name}\n{show(x.program.block)}" for name, x in others.items()]
+    text = "" if counts else "\n".join([show(traced.program.block), *texts])
+    traced, *rest = programs = [
+        x._replace(program=x.program._replace(block=with_calls_inlined(x.program.block)))
+        for x in (traced, *others.values())
+    ]
     copies = Copies(counts or [1] * len(layout.leaves), update, state)
     memory, replicated = _memory(group, update, copies, state, grad_dtype)
     sent = list(sent_in_a_step(group, update, copies, None if counts else traced))
+    sent += [x for each in rest for x in sent_by(each)]
     buckets = tuple(buckets_of(group, update))
     buffer = max((x.record.nbytes // x.record.turns for x in sent), default=0)
     host, pieces = on_host(update, copies)
     matrices = _matrices.temporary_bytes(update.schedule, copies.shard_bytes)
     gathers = [x.record for x in sent if x.purpose == "parameters"]
-    in_the_model, live = in_model(traced, grad_dtype)
+    in_the_model, live = max((in_model(x, grad_dtype) for x in programs), key=lambda x: x[0].total)
     later = after_model(group, update, copies, grad_dtype, traced.microbatches, gathers, pieces)
     peak = max([in_the_model, *later], key=lambda peak: peak.total)
     lasting = memory.total - memory.gradients + in_the_model.parameters_and_state
@@ -143,13 +161,14 @@ def plan_of(
         plan,
         live=tuple(live if peak is in_the_model else ()),
         by_parameter=tuple(by_parameter(sent)),
-        flops=traced.flops,
-        recomputed=tuple(work_of(traced)[1]),
+        flops=sum(x.flops for x in programs),
+        forward_passes=1 + (FIRST_PASS in others),
+        recomputed=tuple(recomputed(programs)),
         held_whole=tuple(held_whole(traced.program)),
         statistics=tuple(
             dict.fromkeys(f"{op.name} at {source_line(op)}" for op in traced.statistics)
         ),
-        tiled=tuple(tilings(traced.program)),
+        tiled=tuple(dict.fromkeys(x for each in programs for x in tilings(each.program))),
         offloaded=tuple(offloaded(traced.program)),
         program=text,
     )

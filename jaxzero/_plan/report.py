@@ -6,6 +6,7 @@ import html
 from collections.abc import Sequence
 from typing import Any
 
+from jaxzero._core.units import size
 from jaxzero._passes.tile import Tiling
 
 
@@ -126,7 +127,8 @@ class Plan:
             model, and only `step.plan` fills them.
         by_parameter: The collectives again, each with a parameter's name as its `purpose`.
         flops: Of the model's matmuls in one step on all devices, without what is `recomputed`.
-        recomputed: The matmuls that the backward pass runs again.
+        forward_passes: 2 if rows meet in the loss, so that microbatches run the model once more.
+        recomputed: The matmuls that run again, in that pass or in the backward pass.
         tiled: The arrays that a budget has cut into tiles.
         offloaded: The activations that it keeps on the host.
         held_whole: The weights that stay gathered through a loop or a branch.
@@ -150,6 +152,7 @@ class Plan:
     live: tuple[Held, ...] = ()
     by_parameter: tuple[Traffic, ...] = ()
     flops: float = 0
+    forward_passes: int = 1
     recomputed: tuple[Recomputed, ...] = ()
     tiled: tuple[Tiling, ...] = ()
     offloaded: tuple[Held, ...] = ()
@@ -212,6 +215,8 @@ class Plan:
             _shortened(["Collectives in a step", "count", "sent"], traffic),
             _shortened(["By parameter", "count", "sent"], named, most=16),
             f"The model's matmuls take {self.flops:.3g} FLOPs a step." * bool(self.program),
+            "Rows meet in the loss, so the microbatches take a second forward pass."
+            * (self.forward_passes > 1),
             _shortened(["Recomputed", "FLOPs"], again),
             _shortened(["Tiled", "length", "tile"], tiles),
             _shortened(
@@ -227,15 +232,6 @@ class Plan:
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
-
-
-def size(count: float) -> str:
-    """Bytes in decimal units."""
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.2f} TB"
 
 
 def memory_rows(columns: dict[str, Memory]) -> list[list[str]]:

@@ -28,7 +28,7 @@ class _Tile(Site):
 
 def ways_to_tile(op: Op, n: int, size: int = 1) -> list[Local]:
     """Each gives a tile of the results, or else a term of their sum over the tiles."""
-    if op.name not in _RULES or op.blocks:
+    if op.name not in TILE_RULES or op.blocks:
         return []
     shapes, out = [x.shape for x in op.inputs], op.outputs[0].shape
     site = _Tile(op, op.params, shapes, out, n, lambda: None, size)
@@ -37,13 +37,21 @@ def ways_to_tile(op: Op, n: int, size: int = 1) -> list[Local]:
         for at, shape in enumerate(shapes)
         for dim in range(len(shape))
     )
-    found = (*(_RULES[op.name](site, dims) for dims in probes), *_new_dimensions(site))
+    found = (*(TILE_RULES[op.name](site, dims) for dims in probes), *_new_dimensions(site))
 
     def divides(way: Local) -> bool:
         pairs = zip([*shapes, out], [*way.in_dims, way.out_dim], strict=True)
         return all(dim is None or (shape[dim] and shape[dim] % n == 0) for shape, dim in pairs)
 
     return [way for way in found if way and way.combine in (None, "sum") and divides(way)]
+
+
+def way_to_tile(rule: Rule, op: Op, n: int, at: int, dim: int) -> Local | None:
+    """The way in which operand `at` is cut into `n` parts along `dim`, if `rule` has one."""
+    shapes = [x.shape for x in op.inputs]
+    site = _Tile(op, op.params, shapes, op.outputs[0].shape, n, lambda: None)
+    way = rule(site, [dim if i == at else None for i in range(len(shapes))])
+    return way if way and way.in_dims[at] == dim else None
 
 
 def _new_dimensions(site: Site) -> Iterator[Local]:
@@ -84,7 +92,7 @@ def _windows(site: Site, dims: list[Dim]) -> Local | None:
     )
 
 
-_RULES: dict[str, Rule] = {
+TILE_RULES: dict[str, Rule] = {
     **{name: rule for name, rule in STACK_RULES.items() if name != "optimization_barrier"},
     **dict.fromkeys(["copy", "iota", "name", "reshard", "sharding_constraint"], RULES["neg"]),
     **dict.fromkeys(["reduce_window_max", "reduce_window_min", "reduce_window_sum"], _windows),

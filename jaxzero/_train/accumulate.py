@@ -20,10 +20,10 @@ from jaxzero._model.transforms import split_result
 from jaxzero._optimizer.extras import as_given
 from jaxzero._optimizer.fusion import Fusion
 from jaxzero._passes import run_passes
-from jaxzero._passes.program import Program
-from jaxzero._plan.model import Traced
+from jaxzero._plan.model import MAIN, Traced, with_flops
 from jaxzero._train import averages
 from jaxzero._train.averages import Weight, times
+from jaxzero._train.budget import Attempt
 
 
 class Returned(NamedTuple):
@@ -55,10 +55,6 @@ class Objective:
         return Returned(at_least_float32(loss), new_state, aux)
 
 
-def as_written(traced: Traced) -> Program:
-    return run_passes(traced.program)
-
-
 class Wanted(NamedTuple):
     """The gradients to compute.
 
@@ -67,16 +63,18 @@ class Wanted(NamedTuple):
         needed: The positions of the parameters that need a gradient. An evaluation has none.
         fusion: The groups in which gradients are returned.
         parameters: How many weights an optimizer holds.
-        rewrite: Runs the passes on the model.
-        has_budget: Whether that decides what is recomputed, in place of the model's own remats.
+        attempt: With a budget, the peak to aim for.
+        lasting: The bytes of the parameters and the state, which count towards that peak.
+        built: For a plan, each program is added to this under its name.
     """
 
     shardings: Sequence[Sharding]
     needed: Sequence[int] = ()
     fusion: Fusion = Fusion()
     parameters: int = 0
-    rewrite: Callable[[Traced], Program] = as_written
-    has_budget: bool = False
+    attempt: Attempt | None = None
+    lasting: int = 0
+    built: dict[str, Traced] | None = None
 
 
 class Results(NamedTuple):
@@ -97,17 +95,36 @@ class Microbatch(NamedTuple):
     weight: Weight
 
 
+# From the weights as plain arrays, a microbatch and the model's state, to the scalar to
+# differentiate and what to report.
+Loss = Callable[[list[Any], Microbatch, PyTree], tuple[Any, Returned]]
+
+
+def scaled(loss: Callable[[list[Any], PyTree, Any, PyTree], Returned], scale: Any) -> Loss:
+    """For the gradient of `scale * weight * loss(weights, batch, key, state)`."""
+
+    def call(arrays: list[Any], microbatch: Microbatch, state: PyTree) -> tuple[Any, Returned]:
+        batch, key, weight = microbatch
+        result = loss(arrays, batch, key, state)
+        return times(times(result.loss, scale), 1 if weight is None else weight), result
+
+    return call
+
+
 class Accumulation:
-    """The gradient of `scale * weight * loss`, summed over microbatches and devices.
+    """The gradient of a loss, summed over microbatches and devices.
+
+    Building one takes a loss all the way to a program for shards: it is rewritten for a budget,
+    traced and differentiated, and put through the passes. Calling it lowers that program.
 
     Args:
         wanted: Its shardings go on to those of any weights that are not parameters.
         weights: The parameters, and then the `Shard`s among the inputs.
         names: Theirs.
-        loss: Of the weights as plain arrays, a microbatch, its key and the model's state.
         example: One of the `count` microbatches.
         rows, deferred: As for `ModelProgram`.
-        statistics: As in `Microbatched`.
+        statistics: The operations across rows that see only a microbatch's.
+        name: Tells it from the step's other programs.
     """
 
     def __init__(
@@ -116,23 +133,20 @@ class Accumulation:
         wanted: Wanted,
         weights: Sequence[Any],
         names: Sequence[str],
-        loss: Callable[[list[Any], PyTree, Any, PyTree], Returned],
-        scale: Any,
+        loss: Loss,
         example: Microbatch,
         model_state: PyTree,
         count: int,
         rows: Mapping[Shape, int] | None = None,
         deferred: Collection[int] = (),
         statistics: Sequence[Op] = (),
+        name: str = MAIN,
     ) -> None:
-        def on_arrays(arrays: list[Any], own: tuple[Microbatch, PyTree]) -> tuple[Leaves, Returned]:
-            (batch, key, weight), state = own
+        def differentiated(arrays: list[Any], own: Any) -> tuple[Leaves, Returned]:
+            def of_needed(at: Leaves) -> tuple[jax.Array, Returned]:
+                return loss([at.get(i, x) for i, x in enumerate(arrays)], *own)
 
-            def scaled_loss(at: Leaves) -> tuple[jax.Array, Returned]:
-                result = loss([at.get(i, x) for i, x in enumerate(arrays)], batch, key, state)
-                return times(times(result.loss, scale), 1 if weight is None else weight), result
-
-            fn = for_a_budget(scaled_loss) if wanted.has_budget else scaled_loss
+            fn = for_a_budget(of_needed) if wanted.attempt else of_needed
             if not wanted.needed:
                 return {}, fn({})[1]
             return gradients(fn, {i: arrays[i] for i in wanted.needed})
@@ -141,32 +155,35 @@ class Accumulation:
         fused = wanted.fusion.members_among(dict.fromkeys(wanted.needed))
         shardable = (i for i in wanted.needed if wanted.shardings[i].zero and i not in fused)
         self._early = list(shardable) if group.stage.shards_grads else []
-        own = example, model_state
         self._totals = {i: _total_dtype(weights[i]) for i in self._early if count > 1}
-        self.program = ModelProgram(
+        self._count = count
+        self._group, self._fusion, self._example = group, wanted.fusion, (example, model_state)
+        self.model = model = ModelProgram(
             group,
-            on_arrays,
+            differentiated,
             weights,
             wanted.shardings,
             names,
-            own,
+            self._example,
             self._early,
             rows=rows,
             deferred=deferred,
             totals=self._totals,
-            rewrite=lambda x: wanted.rewrite(
-                Traced(x, wanted.parameters, wanted.needed, count, statistics)
-            ),
         )
-        self._late = self.program.order_of_arrival(
-            [i for i in wanted.needed if i not in self._early]
-        )
-        self._group, self._fusion, self._example = group, wanted.fusion, own
+        traced = Traced(model.program, wanted.parameters, wanted.needed, count, statistics)
+        traced = traced if wanted.built is None else with_flops(traced)
+        if wanted.attempt:
+            model.program = wanted.attempt.fit(name, traced, wanted.lasting)
+        else:
+            model.program = run_passes(model.program)
+        if wanted.built is not None:
+            wanted.built[name] = traced._replace(program=model.program)
+        self._late = model.order_of_arrival([i for i in wanted.needed if i not in self._early])
 
     def __call__(self, microbatches: Microbatch | None) -> tuple[Leaves, Returned]:
         """Fused shards of the gradient, the last state, and each microbatch's loss and `aux`.
 
-        With no `microbatches`, the example is the only one.
+        With no `microbatches`, the example is the only one. Replicas have yet to be `summed`.
         """
         if microbatches is None:
             (early, state), late, each = self._run(({}, self._example[1]), self._example[0])
@@ -174,23 +191,25 @@ class Accumulation:
         else:
             ((early, state), late), each = self._in_turn(microbatches)
         grads = early | (late if self._group.stage.shards_grads else self._reduced(late))
-        grads = self.program.sum_replicas(grads, self._fusion)
-        like = self.program.shapes[1]
+        like = self.model.shapes[1]
         loss, aux = jax.tree.map(_finished, each, (like.loss, like.aux))
         return grads, Returned(loss, state, aux)
+
+    def summed(self, grads: Leaves) -> Leaves:
+        return self.model.sum_replicas(grads, self._fusion)
 
     def _run(self, carry: tuple[Leaves, PyTree], microbatch: Microbatch) -> tuple[Any, Leaves, Any]:
         """The next carry, the gradients still to add up, and the loss with its `aux`."""
         (totals, state), weight = carry, microbatch.weight
         gate = functools.partial(averages.unless_weightless, weight)
-        grads, result = self.program((microbatch, state), totals, gate)
+        grads, result = self.model((microbatch, state), totals, gate)
         late = {i: gate(grads.pop(i)) for i in self._late}
         late = self._reduced(late) if self._group.stage.shards_grads else late
         state = averages.next_state(weight, state, result.model_state)
         return (grads, state), late, (result.loss, result.aux)
 
     def _reduced(self, late: Leaves) -> Leaves:
-        return self.program.reduce({i: late[i] for i in self._late}, self._fusion)
+        return self.model.reduce({i: late[i] for i in self._late}, self._fusion)
 
     def _in_turn(self, microbatches: Microbatch) -> Any:
         run = jax.jit(self._run, inline=True)  # So that it is traced once.
@@ -203,11 +222,11 @@ class Accumulation:
         start = {i: self._zeros(i) for i in self._early}, self._example[1]
         shapes = jax.eval_shape(run, start, self._example[0])[1]
         zeros = jax.tree.map(lambda x: at_least_float32(jnp.zeros_like(x)), shapes)
-        return lax.scan(iteration, (start, zeros), microbatches)
+        return lax.scan(iteration, (start, zeros), microbatches, self._count)
 
     def _zeros(self, i: int) -> jax.Array:
         zero = jnp.zeros((), self._totals[i])
-        return operations.filled(self._group, zero, self.program.shardings[i])
+        return operations.filled(self._group, zero, self.model.shardings[i])
 
 
 def _total_dtype(weight: Any) -> DType:

@@ -16,7 +16,7 @@ from jaxzero._core.dtypes import at_least_float32, dtype_of, is_key, is_trainabl
 from jaxzero._core.group import Group
 from jaxzero._core.mapping import unsharded_along
 from jaxzero._core.types import Batch, KeyPath, PyTree
-from jaxzero._passes.microbatches import Combine
+from jaxzero._passes.microbatches import How
 
 Weight = jax.Array | None
 
@@ -39,7 +39,9 @@ def weights_of(
     return jnp.where(total == 0, 0, weights * pieces / total), total
 
 
-def keys_of(key: jax.Array, count: int) -> jax.Array:
+def keys_of(key: jax.Array | None, count: int) -> jax.Array | None:
+    if key is None:
+        return None
     return jax.vmap(lambda i: jax.random.fold_in(key, i))(jnp.arange(count))
 
 
@@ -56,7 +58,7 @@ def unless_weightless(weight: Weight, grad: jax.Array) -> jax.Array:
     return grad if weight is None else jnp.where((weight != 0) | ~jnp.isnan(grad), grad, 0)
 
 
-def combined(each: jax.Array, how: Combine, weights: Weight, path: KeyPath = ()) -> jax.Array:
+def combined(each: jax.Array, how: How, weights: Weight, path: KeyPath = ()) -> jax.Array:
     """One value for the whole batch, from the microbatches' values stacked in `each`."""
     if isinstance(how, int):
         return jnp.concatenate(list(each), how)

@@ -14,10 +14,10 @@ from jax.experimental import multihost_utils
 
 from jaxzero._core.context import is_count, require
 from jaxzero._core.group import Group
-from jaxzero._core.units import parse_bytes
+from jaxzero._core.units import parse_bytes, size
 from jaxzero._passes.program import Choice, Program
 from jaxzero._plan.model import Traced
-from jaxzero._plan.report import Held, Plan, size
+from jaxzero._plan.report import Held, Plan
 from jaxzero._plan.search import Search
 
 Memory = int | float | str | None
@@ -34,6 +34,7 @@ class Attempt:
         estimate: The peak of the chosen program.
         live: What is held at that peak.
         choice: How that program was made.
+        choices: The same for each of the step's programs, of which that is the fullest.
         fits: Whether that is confirmed, so that a later trace need not search again.
     """
 
@@ -42,17 +43,19 @@ class Attempt:
     estimate: int = 0
     live: Sequence[Held] = ()
     choice: Choice = Choice()  # noqa: RUF009  It is a tuple.
+    choices: dict[str, Choice] = dataclasses.field(default_factory=dict)
     fits: bool = False
 
-    def fit(self, traced: Traced, lasting: int = 0) -> Program:
-        """`lasting` are the bytes of the parameters and the state."""
+    def fit(self, name: str, traced: Traced, lasting: int) -> Program:
+        """For the step's program `name`. `lasting` are the bytes of the parameters and the state."""
         search = Search(traced, self.tiles_below)
         if self.fits:
-            return search.trial(self.choice).program
+            return search.trial(self.choices[name]).program
         trial = search.fastest(self.target - lasting) if self.target else search.smallest()
-        self.estimate, self.choice = lasting + trial.peak, trial.program.choice
-        self.live = [Held("parameters and state", "", lasting)] * bool(lasting)
-        self.live += trial.live
+        self.choices[name] = trial.program.choice
+        if lasting + trial.peak >= self.estimate:
+            self.estimate, self.choice = lasting + trial.peak, trial.program.choice
+            self.live = [Held("parameters and state", "", lasting)] * bool(lasting) + trial.live
         return trial.program
 
 

@@ -11,6 +11,8 @@ from jaxzero._core.group import Group, locate
 from jaxzero._core.shard import is_shard
 from jaxzero._core.trees import FlatParams, require_params
 from jaxzero._core.types import Batch, Params, PyTree
+from jaxzero._ir.verify import MalformedGraphError
+from jaxzero._passes.microbatches import InseparableError
 from jaxzero._train.accumulate import Objective, Results, Wanted
 from jaxzero._train.batch import Data
 from jaxzero._train.budget import Budget, Memory
@@ -93,6 +95,8 @@ def run_model(
         return on_each_device(caller, objective, *arguments)
     try:
         results = on_whole_batch(caller, objective, *arguments)
+    except (InseparableError, MalformedGraphError):
+        raise
     except Exception as error:
         is_named = _is_unbound(error, caller.context)
         if objective.per_device is False:

@@ -90,7 +90,6 @@ def _evaluate(
     context: DistContext, objective: Objective, params: Params, data: Data, attempt: Attempt | None
 ) -> Evaluation:
     caller, flat = locate(context), FlatParams.of(params)
-    wanted = Wanted(list(map(caller.resolve, master_shardings(caller, flat))))
-    wanted = wanted._replace(rewrite=attempt.fit, has_budget=True) if attempt else wanted
+    wanted = Wanted(list(map(caller.resolve, master_shardings(caller, flat))), attempt=attempt)
     results = run_model(caller, objective, wanted, flat, data)
     return Evaluation(results.loss, results.weight, results.aux)

@@ -17,7 +17,15 @@ from jaxzero._core.trees import FlatParams
 from jaxzero._core.types import Batch, ExtraArgs, PyTree
 from jaxzero._model.program import shards_in
 from jaxzero._train import averages
-from jaxzero._train.accumulate import Accumulation, Microbatch, Objective, Results, Returned, Wanted
+from jaxzero._train.accumulate import (
+    Accumulation,
+    Microbatch,
+    Objective,
+    Results,
+    Returned,
+    Wanted,
+    scaled,
+)
 from jaxzero._train.averages import times
 from jaxzero._train.batch import Data, require_same_rows
 
@@ -116,12 +124,13 @@ def _on_device(
     wanted = wanted._replace(shardings=[*wanted.shardings, *(x.sharding for x in shards)])
     first = jax.tree.map(lambda x: x[0], microbatches)
     weights_and_names = params.leaves + shards, params.names + names
-    run = Accumulation(group, wanted, *weights_and_names, loss, scale, first, model_state, count)
-    if objective.per_device is None and not run.program.names_a_data_axis:
+    of_each = scaled(loss, scale)
+    run = Accumulation(group, wanted, *weights_and_names, of_each, first, model_state, count)
+    if objective.per_device is None and not run.model.names_a_data_axis:
         raise NamesNoAxisError
     grads, each = run(microbatches if count > 1 else None)
 
-    grads = jax.tree.map(at_least_float32, grads)
+    grads = jax.tree.map(at_least_float32, run.summed(grads))
     loss, aux = averages.over_devices(group, (each.loss, each.aux), weights, pieces)
     state = averages.combine_states(group, weights, model_state, each.model_state)
     weight = jnp.asarray(rows, loss.dtype) if weights is None else total_weight

@@ -23,11 +23,10 @@ from jaxzero._optimizer.state import ZeroState
 from jaxzero._optimizer.step import run_step
 from jaxzero._optimizer.update import placed_for, with_new_leaves
 from jaxzero._optimizer.wrapped import Wrapped
-from jaxzero._passes.program import Program
-from jaxzero._plan.model import Traced, with_flops
+from jaxzero._plan.model import MAIN, Traced
 from jaxzero._plan.plan import lasting_bytes, plan_of
 from jaxzero._plan.report import Plan
-from jaxzero._train.accumulate import Objective, Results, Wanted, as_written
+from jaxzero._train.accumulate import Objective, Results, Wanted
 from jaxzero._train.averages import keep_floats_unless
 from jaxzero._train.batch import Data, place_data
 from jaxzero._train.budget import Attempt, Memory, compiler_options
@@ -94,11 +93,11 @@ def train_step(
         loss_fn: `loss_fn(params, batch, **inputs)`. If the step is given a key, that is a third
             argument. `inputs` arrive whole, and are neither donated nor differentiated.
         tx: From `jaxzero.zero`.
-        microbatches: The number of consecutive slices of the batch to run in turn. The i-th gets
-            `fold_in(key, i)`. A loss that ends in sums, means or masked means is still the whole
-            batch's. Statistics over rows, as in batch norm, are each microbatch's.
-        weight_fn: A microbatch's weight. With it, the loss is the weighted mean of the
-            microbatches' losses, to which a weight of 0 contributes nothing.
+        microbatches: The number of slices of the batch to run in turn. The i-th gets
+            `fold_in(key, i)`. The loss, its gradient and `aux` are still the whole batch's, or the
+            step is refused. Only batch norm and the routing of experts see a single microbatch.
+        weight_fn: A microbatch's weight. With it, each microbatch is a batch of its own. The loss is
+            the weighted mean of theirs, to which a weight of 0 contributes nothing.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
         has_state: Whether the input `model_state`, such as batch statistics or RNG counters, passes
             through the microbatches in turn. `loss_fn` then returns `(loss, model_state)` or
@@ -167,19 +166,12 @@ class TrainStep(JittedStep):
         plans: list[Plan] = []
 
         def trace(params: Params, state: ZeroState, data: Data, model_state: PyTree) -> None:
-            seen: list[Traced] = []
+            built: dict[str, Traced] = {}
             caller, update, _ = _gradients(
-                self._wrapped,
-                self._objective,
-                params,
-                state,
-                data,
-                model_state,
-                attempt,
-                seen,
+                self._wrapped, self._objective, params, state, data, model_state, attempt, built
             )
-            # The loss may have been tried in several ways. The last is the one that worked.
-            plans.append(plan_of(caller, update, state.abstract_inner(), seen[-1]))
+            main = built.pop(MAIN)
+            plans.append(plan_of(caller, update, state.abstract_inner(), main, others=built))
 
         jax.jit(trace).trace(*arguments)
         if self._budget:
@@ -247,9 +239,9 @@ def _gradients(
     data: Data,
     model_state: PyTree,
     attempt: Attempt | None,
-    seen: list[Traced] | None = None,
+    built: dict[str, Traced] | None = None,
 ) -> tuple[Group, UpdateProgram, Results]:
-    """For a plan, the model's programs are added to `seen`."""
+    """For a plan, the model's programs are added to `built`."""
     caller, flat = locate(wrapped.context), FlatParams.of(params)
     layout = check_step(caller, state, flat)
     update = trace_update(wrapped.optimizer, caller, flat, layout.leaves, state.abstract_inner())
@@ -265,18 +257,9 @@ def _gradients(
 
     needed = [i for i, needs_grad in enumerate(update.needs_grad) if needs_grad]
 
-    def rewrite(traced: Traced) -> Program:
-        traced = traced if seen is None else with_flops(traced)
-        if attempt:
-            program = attempt.fit(traced, lasting_bytes(caller, update, state.abstract_inner()))
-        else:
-            program = as_written(traced)
-        if seen is not None:
-            seen.append(traced._replace(program=program))
-        return program
-
     shardings = [leaf.sharding for leaf in layout.leaves]
-    wanted = Wanted(shardings, needed, layout.fusion, len(shardings), rewrite, bool(attempt))
+    lasting = lasting_bytes(caller, update, state.abstract_inner()) if attempt else 0
+    wanted = Wanted(shardings, needed, layout.fusion, len(shardings), attempt, lasting, built)
     scale = scale_of(state.zero_scaler)
     return caller, update, run_model(caller, objective, wanted, flat, data, scale, model_state)
 

@@ -1,33 +1,30 @@
 """`per_device=False`: the loss sees the whole batch, and the compiler splits its activations."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from jaxzero._core.batches import row_counts, split_dim
+from jaxzero._core.batches import row_counts
 from jaxzero._core.group import Group
 from jaxzero._core.mapping import constrain, unsharded_along
-from jaxzero._core.shard import shards_as_arrays
-from jaxzero._core.sharding import restricted
 from jaxzero._core.trees import FlatParams
-from jaxzero._core.types import Leaves, PyTree, Shape
+from jaxzero._core.types import PyTree
 from jaxzero._ir.evaluate import evaluate
-from jaxzero._ir.graph import Block, Op
-from jaxzero._ir.trace import Keep, trace_model
-from jaxzero._model.program import ModelProgram, gathered_type, shards_in
+from jaxzero._ir.graph import Block
+from jaxzero._ir.source import failing_line
 from jaxzero._model.views import View, in_first_view
-from jaxzero._model.weights import Weights
 from jaxzero._optimizer.extras import as_given
 from jaxzero._passes.denominator import denominator
-from jaxzero._passes.microbatches import Roles
+from jaxzero._passes.microbatches import REMEDIES, Cut, InseparableError, Kind, best_split, weighted
 from jaxzero._train import averages
-from jaxzero._train.accumulate import Accumulation, Microbatch, Objective, Results, Returned, Wanted
+from jaxzero._train.accumulate import Microbatch, Objective, Results, Returned, Wanted, scaled
 from jaxzero._train.batch import Data
-from jaxzero._train.slices import Slicer
+from jaxzero._train.microbatches import run_once, run_split
+from jaxzero._train.model import Model
+from jaxzero._train.slices import cuts_of, dealt
 
 
 def on_whole_batch(
@@ -40,10 +37,8 @@ def on_whole_batch(
     model_state: PyTree,
 ) -> Results:
     def run(view: View) -> Results:
-        model = _Model(view, objective, wanted, params, data, model_state)
-        results = (model.in_turn if objective.microbatches > 1 else model.at_once)(
-            view.enter(scale)
-        )
+        model = Model(view, objective, wanted, params, data, model_state)
+        results = _results(model, view.enter(scale))
         grads = model.weights.as_stored(results.grads, wanted.fusion)
         rest = jax.tree.map(lambda x: constrain(view.group, x, P()), results._replace(grads={}))
         rest = jax.tree.map(lambda x: view.leave(x, P()), rest)
@@ -52,151 +47,111 @@ def on_whole_batch(
     return in_first_view(caller, run)
 
 
-class _Model:
-    """A loss and its arguments, in one view of the mesh."""
+def _results(model: Model, scale: Any) -> Results:
+    """The way into a step: trace the loss, split it for microbatches, and build and run it."""
+    objective, count = model.objective, model.objective.microbatches
+    if count == 1:
+        return _at_once(model, scale)
+    try:
+        whole, shapes = model.trace(list(map(jax.typeof, model.batch)))
+    except NameError:  # An unbound axis.
+        raise
+    except Exception as error:  # A loss may fail in any way on shapes that it does not expect.
+        cut = next(cuts_of(model, None))
+        if objective.weight_fn is None:
+            raise _only_a_microbatch(error) from error
+        return _weighted(model, None, cut, scale)
+    cuts = cuts_of(model, whole)
+    if objective.weight_fn is not None:
+        cut = next(cuts)
+        is_alike = len({*map(jax.tree.structure, (shapes, cut.shapes))}) == 1
+        return _weighted(model, whole if is_alike else None, cut, scale)
+    split = best_split(whole, cuts, model.roles, count)
+    grads, (loss, *aux), state = run_split(model, split, scale)
+    aux = jax.tree.unflatten(jax.tree.structure(shapes.aux), aux)
+    rows = next(x.shape[d] for x, d in zip(model.batch, split.dims, strict=True) if d is not None)
+    return Results(grads, loss, _weight(model, rows, loss), aux, state)
 
-    def __init__(
-        self,
-        view: View,
-        objective: Objective,
-        wanted: Wanted,
-        params: FlatParams,
-        data: Data,
-        model_state: PyTree,
-    ) -> None:
-        self._group, self._objective, self._params = view.group, objective, params
-        shards, names, self._with_shards = shards_in(view.caller, "inputs", data.inputs, view.enter)
-        self._names = params.names + names
-        stored = [*wanted.shardings, *(x.sharding for x in shards)]
-        self.weights = Weights(view, params.leaves + shards, stored)
-        self._wanted = wanted._replace(shardings=self.weights.shardings)
-        self._key, state = view.enter((data.key, model_state))
-        self._state = jax.tree.map(unsharded_along, state)
-        arrays, self._treedef = jax.tree.flatten(view.enter(data.batch))
-        axes = view.group.mesh.axis_names if view.splits_batch else view.group.model_axes
-        self._specs = [restricted(spec, axes) for spec in data.specs]
-        self._arrays = list(map(functools.partial(constrain, view.group), arrays, self._specs))
 
-    def at_once(self, scale: Any) -> Results:
-        stacks = [x[None] for x in self._arrays]
-        weights, total = self._weights_of(stacks)
-        only = Microbatch(self._arrays, self._key, None if weights is None else weights[0])
-        rows = self._rows(self._arrays, self._specs)
-        grads, each = self._accumulation(self._loss, scale, only, rows)(None)
-        loss, aux = jax.tree.map(lambda x: x[0], (each.loss, each.aux))
-        if weights is not None:
-            loss = averages.combined(each.loss, "mean", weights)
-        count = next(iter(row_counts([x.shape for x in self._arrays])), 0)
-        return Results(grads, loss, self._weight(total, count, loss), aux, each.model_state)
+def _only_a_microbatch(error: Exception) -> InseparableError:
+    return InseparableError(
+        "The loss can be traced on a microbatch, but not on the whole batch, so its numbers for "
+        f"that are not known. At {failing_line(error)}, it raises {error!r}. Take the number of rows "
+        f"from the batch's shape, and microbatches work as they are. Failing that: {REMEDIES}"
+    )
 
-    def in_turn(self, scale: Any) -> Results:
-        count, batch = self._objective.microbatches, jax.tree.unflatten(self._treedef, self._arrays)
-        is_weighted = self._objective.weight_fn is not None
-        slicer = Slicer(
-            self._group, batch, self._specs, count, self._trace, self._roles, is_weighted
-        )
-        dims, stacks, specs, (ahead, body, combine, _, statistics), treedef = slicer.slices()
-        known = self._run_ahead(ahead) if ahead else []
 
-        def share(arrays: list[Any], sliced: list[Any], *rest: Any) -> Returned:
-            arguments = [*arrays, *self._filled_in(sliced), *jax.tree.leaves(rest), *known]
-            return jax.tree.unflatten(treedef, evaluate(body, arguments))
+def _at_once(model: Model, scale: Any) -> Results:
+    weights, total = _weights_of(model, [x[None] for x in model.batch])
+    only = Microbatch(model.batch, model.key, None if weights is None else weights[0])
+    shapes = [x.shape for x in model.batch]
+    program = model.program(scaled(model.loss, scale), only, 1, model.rows(shapes, model.specs))
+    grads, each = program(None)
+    loss, aux = jax.tree.map(lambda x: x[0], (each.loss, each.aux))
+    if weights is None:
+        total = _weight(model, next(iter(row_counts(shapes)), 0), loss)
+    else:
+        loss = averages.combined(each.loss, "mean", weights)
+    return Results(program.summed(grads), loss, total, aux, each.model_state)
 
-        weights, total = self._weights_of(stacks)
-        keys = None if self._key is None else averages.keys_of(self._key, count)
-        microbatches = Microbatch(stacks, keys, weights)
-        first = jax.tree.map(lambda x: x[0], microbatches)
-        rows = self._rows(self._filled_in(first.batch), specs)
-        scale = scale / count if combine[0] == "mean" else scale
-        # What is summed anyway is all-reduced once, after the last microbatch.
-        summed = [i for i, how in combine.items() if how in ("sum", "mean")]
-        grads, each = self._accumulation(share, scale, first, rows, summed, statistics)(
-            microbatches
-        )
 
-        pairs, treedef = jax.tree.flatten_with_path((each.loss, each.aux))
-        totals = [
-            averages.combined(unsharded_along(x), how, weights, path)
-            for (path, x), how in zip(pairs, combine.values(), strict=True)
-        ]
-        loss, aux = jax.tree.unflatten(treedef, totals)
-        length = next(x.shape[d] for x, d in zip(self._arrays, dims, strict=True) if d is not None)
-        return Results(grads, loss, self._weight(total, length, loss), aux, each.model_state)
+def _weighted(model: Model, whole: Block | None, cut: Cut, scale: Any) -> Results:
+    """With `weight_fn`, each microbatch is a batch of its own."""
+    count, n = model.objective.microbatches, len(model.roles.state)
+    body, hows, tail = weighted(whole, cut, model.roles, count)
+    pairs = [
+        (None, spec) if dim is None else dealt(model.group, x, Kind("rows", dim), spec, count)
+        for x, dim, spec in zip(model.batch, cut.dims, model.specs, strict=True)
+    ]
+    stacks, specs = [x for x, _ in pairs], [spec for _, spec in pairs]
 
-    def _loss(self, arrays: list[Any], batch: list[Any], key: Any, state: PyTree) -> Returned:
-        arrays, count = self.weights.typed(arrays), len(self._params.leaves)
-        params, inputs = self._params.tree(arrays[:count]), self._with_shards(arrays[count:])
-        result = self._objective(
-            params, jax.tree.unflatten(self._treedef, batch), key, state, inputs
-        )
-        return result._replace(model_state=jax.tree.map(unsharded_along, result.model_state))
+    def loss(arrays: list[Any], sliced: list[Any], key: Any, state: PyTree) -> Returned:
+        arguments = [*arrays, *_filled_in(model, sliced), *jax.tree.leaves((key, state))]
+        value, *rest = evaluate(body, arguments)
+        return Returned(value, jax.tree.unflatten(jax.tree.structure(state), rest[:n]), rest[n:])
 
-    def _trace(self, batch: Sequence[Any]) -> tuple[Block, Returned]:
-        pairs = zip(self.weights.held, self.weights.shardings, strict=True)
-        weights = [gathered_type(self._group, x, sharding) for x, sharding in pairs]
-        rest = jax.tree.map(jax.typeof, (self._key, self._state))
-        with shards_as_arrays():
-            return trace_model(self._loss, weights, list(batch), *rest, keep=Keep.REMATS)
+    weights, total = _weights_of(model, stacks)
+    microbatches = Microbatch(stacks, averages.keys_of(model.key, count), weights)
+    first = jax.tree.map(lambda x: x[0], microbatches)
+    rows = model.rows([x.shape for x in _filled_in(model, first.batch)], specs)
+    # What is summed anyway is all-reduced once, after the last microbatch.
+    summed = [0, *(1 + n + i for i, how in enumerate(hows) if how in ("mean", "sum"))]
+    program = model.program(scaled(loss, scale / count), first, count, rows, deferred=summed)
+    grads, each = program(microbatches)
+    value = averages.combined(each.loss, "mean", weights)
+    paths = dict(zip(tail.results, jax.tree.leaves_with_path((None, cut.shapes.aux)), strict=True))
+    parts = [
+        averages.combined(unsharded_along(x), how, weights, paths.get(argument, [()])[0])
+        for x, how, argument in zip(each.aux, hows, tail.arguments, strict=True)
+    ]
+    aux = jax.tree.unflatten(jax.tree.structure(cut.shapes.aux), evaluate(tail, parts))
+    return Results(program.summed(grads), value, total, aux, each.model_state)
 
-    @property
-    def _roles(self) -> Roles:
-        batch = range(len(self.weights.held), len(self.weights.held) + len(self._arrays))
-        return Roles(
-            batch,
-            range(len(self._params.leaves), batch.start),
-            key=range(batch.stop, batch.stop + len(jax.tree.leaves(self._key))),
-        )
 
-    def _run_ahead(self, block: Block) -> list[Any]:
-        """A denominator may need a teacher, whose shards are then gathered as in any program."""
-        count = len(self._params.leaves)
-        frozen = self.weights.held[count:], self.weights.shardings[count:], self._names[count:]
-        rows = self._rows(self._arrays, self._specs)
+def _filled_in(model: Model, sliced: Sequence[Any]) -> list[Any]:
+    """A microbatch's arrays. It gets those that have no rows whole."""
+    return [x if part is None else part for x, part in zip(model.batch, sliced, strict=True)]
 
-        def run(weights: list[Any], batch: list[Any]) -> tuple[Leaves, list[Any]]:
-            return {}, evaluate(block, [*weights, *batch])
 
-        program = ModelProgram(self._group, run, *frozen, self._arrays, rows=rows)
-        return program(self._arrays)[1]
+def _weights_of(model: Model, stacks: Sequence[Any]) -> tuple[averages.Weight, Any]:
+    weight_fn = model.objective.weight_fn
+    if weight_fn is None:
+        return None, None
 
-    def _accumulation(
-        self,
-        loss: Callable[..., Returned],
-        scale: Any,
-        example: Microbatch,
-        rows: dict[Shape, int],
-        deferred: Sequence[int] = (),
-        statistics: Sequence[Op] = (),
-    ) -> Accumulation:
-        model = self._group, self._wanted, self.weights.held, self._names, loss
-        count = self._objective.microbatches
-        return Accumulation(*model, scale, example, self._state, count, rows, deferred, statistics)
+    def weight(sliced: Sequence[Any]) -> Any:
+        return weight_fn(as_given(model.as_batch(_filled_in(model, sliced))))
 
-    def _filled_in(self, sliced: Sequence[Any]) -> list[Any]:
-        """A microbatch's arrays. It gets those that have no rows whole."""
-        return [x if part is None else part for x, part in zip(self._arrays, sliced, strict=True)]
+    return averages.weights_of(model.group, weight, stacks, model.objective.microbatches)
 
-    def _rows(self, arrays: Sequence[jax.Array], specs: Sequence[P]) -> dict[Shape, int]:
-        dims = (split_dim(spec, self._group.context.data_axes) for spec in specs)
-        return {x.shape: dim for x, dim in zip(arrays, dims, strict=True) if dim is not None}
 
-    def _weights_of(self, stacks: Sequence[Any]) -> tuple[averages.Weight, Any]:
-        weight_fn = self._objective.weight_fn
-        if weight_fn is None:
-            return None, None
-
-        def weight(sliced: Sequence[Any]) -> Any:
-            return weight_fn(as_given(jax.tree.unflatten(self._treedef, self._filled_in(sliced))))
-
-        return averages.weights_of(self._group, weight, stacks, self._objective.microbatches)
-
-    def _weight(self, total: Any, rows: int, loss: jax.Array) -> Any:
-        """What an evaluation's loss is a mean over."""
-        if total is not None or self._wanted.needed:
-            return total
-        try:
-            block, _ = self._trace(list(map(jax.typeof, self._arrays)))
-        except Exception:  # The loss is written for a microbatch only.
-            return jnp.asarray(rows, loss.dtype)
-        program = denominator(block, [*self._roles.frozen, *self._roles.batch])
-        return jnp.asarray(self._run_ahead(program)[0] if program else rows, loss.dtype)
+def _weight(model: Model, rows: int, loss: jax.Array) -> Any:
+    """What an evaluation's loss is a mean over. Training has no use for it."""
+    if model.wanted.needed:
+        return None
+    block, _ = model.trace(list(map(jax.typeof, model.batch)))
+    parameters = block.arguments[: model.trainable]
+    count = denominator(block, range(len(parameters), model.roles.batch.stop))
+    if count is None:
+        return jnp.asarray(rows, loss.dtype)
+    count = Block([*parameters, *count.arguments], count.ops, count.results)
+    return jnp.asarray(run_once(model, count, model.batch, model.specs, "weight")[0], loss.dtype)

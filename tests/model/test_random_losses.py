@@ -143,36 +143,29 @@ def across_rows(rng, x, key, per_device):
 
 
 def random_loss(seed, per_device):
-    """A masked mean or a sum is the whole batch's, if `count` and `share` are for a part of it."""
-
-    def loss(params, batch, key=None, count=None, share=1):
+    def loss(params, batch, key=None):
         rng, (x, tokens) = random.Random(seed), batch
         for _ in range(3):
             x = across_rows(rng, block(rng, params, x, tokens, depth=2), key, per_device)
         each, mask = jnp.mean(jnp.sin(x) ** 2, 1), tokens > 2
-        endings = [
-            each.sum(where=mask) / (count or mask.sum()),
-            each.sum() / 8,
-            share * each.mean(),
-        ]
+        endings = [each.sum(where=mask) / mask.sum(), each.sum() / 8, each.mean()]
         total = sum(rng.sample(endings, rng.choice([1, 2])))
         total = each.mean() if per_device else total
-        return total + share * rng.choice([0, 0.1]) * optax.tree.norm(params, squared=True)
+        return total + rng.choice([0, 0.1]) * optax.tree.norm(params, squared=True)
 
     return loss
 
 
 def accumulated(loss, params, batch, key, microbatches):
-    """One device's gradient accumulation, with the denominator of the whole batch."""
-    count = int((batch[1] > 2).sum())
+    """One device's gradient accumulation, in which each microbatch is a batch of its own."""
 
     def total(params):
         def part(xs):
             own = jax.random.fold_in(key, xs[0]) if microbatches > 1 else key
-            return loss(params, xs[1], own, count, 1 / microbatches)
+            return loss(params, xs[1], own)
 
         parts = tmap(lambda x: x.reshape(microbatches, -1, *x.shape[1:]), batch)
-        return lax.map(part, (jnp.arange(microbatches), parts)).sum()
+        return lax.map(part, (jnp.arange(microbatches), parts)).mean()
 
     return jax.jit(jax.value_and_grad(total))(params)
 
@@ -208,9 +201,11 @@ def test_a_random_loss(seed, monkeypatch):
             placed = jax.device_put(batch, NamedSharding(mesh, P(tx.context.data_axes)))
             new, _, ours = by_hand(tx, loss, shards, check=False)(shards, tx.init(shards), placed)
         else:
-            step = jaxzero.train_step(
-                loss, tx, microbatches=microbatches, per_device=place != "whole"
-            )
+            options = {
+                "weight_fn": len if microbatches > 1 else None,
+                "per_device": place != "whole",
+            }
+            step = jaxzero.train_step(loss, tx, microbatches=microbatches, **options)
             new, _, metrics = step(shards, tx.init(shards), batch, key)
             ours = metrics.loss
         assert_close((ours, tx.gather(new)), (value, tmap(jnp.subtract, params, grads)), 2e-4)

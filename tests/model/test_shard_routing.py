@@ -193,16 +193,19 @@ def picked_in_a_later_turn(layer, x, w):
 )
 @pytest.mark.parametrize("per_device", [False, True])
 def test_the_batch_may_choose_weights_and_the_loss_compute_with_them(model, per_device):
+    """Each microbatch, or each device's part of it, chooses for itself."""
     assert_one_step_follows(
-        lambda layer, params, x: jnp.mean(model(layer, x, params["w"]) ** 2), per_device
+        lambda layer, params, x: jnp.mean(model(layer, x, params["w"]) ** 2),
+        per_device,
+        weight_fn=len,
     )
 
 
-def assert_one_step_follows(loss, per_device=False):
+def assert_one_step_follows(loss, per_device=False, **options):
     tx = jaxzero.zero(optax.sgd(1.0), "data", mesh=mesh_of(), stage=3)
     shards = tx.shard_params(PARAMS, stacked=True)
     step = jaxzero.train_step(
-        functools.partial(loss, tx.layer), tx, microbatches=2, per_device=per_device
+        functools.partial(loss, tx.layer), tx, microbatches=2, per_device=per_device, **options
     )
     shards, _, _ = step(shards, tx.init(shards), X)
     _, grads = over_microbatches(

@@ -1,4 +1,4 @@
-"""Sums, means and masked means over microbatches are the whole batch's, with no `weight_fn`."""
+"""With microbatches, the loss, its gradient and `aux` are the whole batch's, or are refused."""
 
 import os
 
@@ -23,6 +23,7 @@ from tests.support.harness import (
     sgd,
     tmap,
 )
+from tests.support.passes import forward_passes, fused
 
 PARAMS = tmap(lambda x: x / 2, random_tree({"w": (3, 5), "s": ()}))
 # With 4 microbatches, the second has no tokens.
@@ -65,13 +66,6 @@ def attached(x, loss):
 
 
 attached.defvjp(lambda x, loss: (x, None), lambda _, g: (g, jnp.float32(1)))
-
-
-def fused(fn):
-    """`fn` as a kernel has it, with a derivative rule of its own."""
-    kernel = jax.custom_vjp(fn)
-    kernel.defvjp(lambda *args: jax.vjp(fn, *args), lambda pull_back, g: pull_back(g))
-    return kernel
 
 
 EXACT = {
@@ -198,16 +192,26 @@ EXACT = {
 }
 
 
+NO_RULE = {("experts with a capacity", 8)}  # A matmul across rows happens to permute them.
+
+
 def of_batch(fn):
     return lambda p, batch: fn(p, batch["x"], batch["mask"], batch["reward"])
 
 
-@pytest.mark.parametrize("case", EXACT)
-def test_a_loss_that_ends_in_sums_and_means(case):
+def counts_for(case):
     """With 8 microbatches each has one row, for which JAX traces fewer operations."""
-    for count in (2, 4, 8) if os.environ.get("JAXZERO_LOSSES") else [(4, 8, 4, 2)[len(case) % 4]]:
-        tx, loss = sgd(mesh_of(2), stage=3), of_batch(EXACT[case])
-        assert_like_one_device(tx, loss, PARAMS, BATCH, options={"microbatches": count})
+    return (2, 4, 8) if os.environ.get("JAXZERO_LOSSES") else [(4, 8, 4, 2)[len(case) % 4]]
+
+
+def passes_of(loss, count, batch=BATCH):
+    return forward_passes(loss, count, PARAMS, batch)
+
+
+@pytest.mark.parametrize("case", EXACT)
+def test_a_loss_that_ends_in_sums_and_means_takes_one_pass(case):
+    for count in counts_for(case):
+        assert passes_of(of_batch(EXACT[case]), count) == 1 or (case, count) in NO_RULE
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="that remat is unfinished in this JAX")
@@ -288,11 +292,29 @@ def normalized(p, x):
     return jnp.sin((h - h.mean(0)) / (h.std(0) + 0.1)).mean()
 
 
+def balanced(p, x, m):
+    def layer(carry, scale):
+        gates = jax.nn.softmax(h := jnp.tanh(carry[0] * scale + x @ p["w"]))
+        chosen = jax.nn.one_hot(gates.argmax(-1), 5)
+        load, share = (y.mean((0, 1), where=m[..., None] > 0) for y in (gates, chosen))
+        return (h, carry[1] + 5 * load @ share), None
+
+    return lax.scan(jax.checkpoint(layer), (x @ p["w"], 0.0), jnp.arange(3.0))[0][1]
+
+
+@jax.custom_vjp
+def clipped(x):
+    return x
+
+
+clipped.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
+
+
 def pairs(p, x):
     return jnp.tanh(tokens(p, x) @ tokens(p, x).T / 9)
 
 
-OWN = {
+ACROSS_ROWS = {
     "batch norm": lambda p, x, m, r: normalized(p, x),
     "a root": lambda p, x, m, r: jnp.sqrt(tokens(p, x).mean()),
     "a balance": lambda p, x, m, r: tokens(p, x).mean(0) @ jnp.cos(tokens(p, x)).mean(0),
@@ -306,20 +328,78 @@ OWN = {
     "a running mean": lambda p, x, m, r: lax.scan(
         lambda c, row: (0.5 * c + tokens(p, row).sum(), None), 0.0, x
     )[0],
+    "DPO": lambda p, x, m, r: (
+        -jax.nn.log_sigmoid(jnp.subtract(*jnp.split(tokens(p, x).sum(1), 2))).mean()
+    ),
+    "a learned temperature": lambda p, x, m, r: (
+        -jnp.diag(jax.nn.log_softmax(pairs(p, x) * jnp.exp(p["s"]))).mean()
+    ),
+    "a balance in scanned layers": lambda p, x, m, r: balanced(p, x, m),
+    "nanmean": lambda p, x, m, r: jnp.nanmean(jnp.where(m > 0, tokens(p, x), jnp.nan)),
+    "a cap": lambda p, x, m, r: jnp.minimum(masked(p, x, m), 1e6),
+    "a maximum with ties": lambda p, x, m, r: (tokens(p, x) * 0 + p["s"] * m).max(),
+    "uneven chunks": lambda p, x, m, r: (
+        sum(part.sum() for part in jnp.array_split((tokens(p, x) * m).ravel(), 7)) / m.sum()
+    ),
+    "picked positions": lambda p, x, m, r: (
+        tokens(p, x)[jnp.nonzero(m, size=20)].sum(where=jnp.arange(20) < m.sum()) / m.sum()
+    ),
+    "positions in all rows": lambda p, x, m, r: tokens(p, x).ravel()[(r * 9).astype(int)].mean(),
+    "a gradient clipped by its norm": lambda p, x, m, r: (clipped(tokens(p, x)) ** 2).sum(),
+    "fused pairs": lambda p, x, m, r: fused(pairs)(p, x).mean(),
+    "fused, with a penalty": lambda p, x, m, r: fused(lambda *a: masked(*a) + penalty(a[0]))(
+        p, x, m
+    ),
+    "fused, by position": lambda p, x, m, r: fused(lambda y: y * jnp.arange(len(y))[:, None])(
+        tokens(p, x)
+    ).mean(),
 }
 
 
-@pytest.mark.parametrize("case", OWN)
-def test_a_statistic_is_each_microbatchs_beside_an_exact_term(case):
-    statistic, exact = of_batch(OWN[case]), of_batch(EXACT["a masked mean"])
+@pytest.mark.parametrize("case", ACROSS_ROWS)
+def test_rows_that_meet_in_the_loss_beside_a_masked_mean(case):
+    term, exact = of_batch(ACROSS_ROWS[case]), of_batch(EXACT["a masked mean"])
+    for count in counts_for(case):
+        passes_of(lambda p, batch: term(p, batch) + exact(p, batch), count)
 
-    def reference(p, batch):
-        halves = (tmap(lambda x, i=i: jnp.split(x, 2)[i], batch) for i in (0, 1))
-        return sum(statistic(p, half) for half in halves) / 2 + exact(p, batch)
 
-    loss, options = lambda p, b: statistic(p, b) + exact(p, b), {"microbatches": 2}
-    assert_like_one_device(
-        sgd(mesh_of(2)), loss, PARAMS, BATCH, options=options, reference=reference
+X = np.arange(1, 9, dtype=np.float32)
+TASKS = np.array([0, 0, 0, 1, 1, 1, 1, 1])
+
+
+def of_task(w, batch, task):
+    return (w * (batch[0] - 1)).mean(where=task == batch[1])
+
+
+KNOWN = {
+    "a norm": (lambda w, x: jnp.linalg.norm(w * x) ** 2, 204),
+    "a capped sum": (lambda w, x: jnp.minimum((w * x).sum(), 1e4), 36),
+    "a running sum": (lambda w, x: jnp.cumsum(w * x)[-1], 36),
+    "tasks in a map": (lambda w, x: lax.map(lambda t: of_task(w, x, t), jnp.arange(2)).sum(), 6),
+    "tasks in a loop": (
+        lambda w, x: lax.fori_loop(0, 2, lambda t, y: y + of_task(w, x, t), 0.0),
+        6,
+    ),
+    "a weight among the rows": (
+        lambda w, x: (jnp.concatenate([3 * w * x**0, 30 * w[None]]) ** 2).sum(),
+        972,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", KNOWN)
+def test_a_loss_with_a_known_value(case):
+    fn, value = KNOWN[case]
+
+    def loss(w, batch):
+        if "tasks" not in case:
+            return fn(w, batch[0])
+        return fn(w, batch)
+
+    batch = X, TASKS
+    metrics, w = one_step(sgd(), loss, np.float32(1), batch, options={"microbatches": 2})
+    assert_close(
+        (metrics.loss, w), (np.float32(value), on_one_device(loss, np.float32(1), batch)[1])
     )
 
 
@@ -365,15 +445,18 @@ def test_aux_is_read_like_the_loss(count):
     assert tmap(lambda x: x.dtype, result.aux) == tmap(lambda x: x.dtype, aux)
 
 
-def test_of_other_aux_floats_are_averaged_and_integers_summed():
+def test_any_aux():
     def loss(w, x):
-        return w, (jnp.median(w * x), (w * x).argmax())
+        y = w * x
+        flags = ~(y > 6).any(), y.sum() > 25
+        return y.sum(), (*flags, -y.min(), y.astype(int).sum() // len(y), jnp.median(y), y.argmax())
 
-    x = np.float32([0, 1, 9, 4, 9, 2])
-    aux = jaxzero.eval_step(loss, sgd(mesh_of(3)), microbatches=2, has_aux=True)(
-        np.float32(1), x
-    ).aux
-    assert aux == ((1 + 4) / 2, 2 + 1)
+    for options in ({}, {"weight_fn": len}):
+        evaluate = jaxzero.eval_step(loss, sgd(), microbatches=2, has_aux=True, **options)
+        aux = [x.item() for x in evaluate(np.float32(1), X - 1).aux]
+        assert (aux[:3], list(map(type, aux[:2]))) == ([False, True, 0], [bool, bool])
+        # A batch of its own has its own median and argmax. Floats are averaged, and integers summed.
+        assert aux[4:] == [3.5, 3 + 3] if options else aux[3:] == [3, 3.5, 7]
 
 
 def test_weight_fn_decides_the_means_and_leaves_the_other_aux():
@@ -427,25 +510,17 @@ def test_rows_are_told_from_what_the_loss_sums_over():
         assert_like_one_device(
             sgd(), loss, PARAMS, batch | {"a table": table}, options={"microbatches": 2}
         )
-    with pytest.raises(ValueError, match=r"not clear which axis.*keyword input"):
-        one_step(
-            sgd(),
-            lambda p, b: loss(p, b) ** 2,
-            PARAMS,
-            batch | {"a table": table},
-            options={"microbatches": 2},
-        )
+    passes_of(lambda p, b: loss(p, b) ** 2, 2, batch=batch | {"a table": table})
 
 
-def test_a_loss_that_takes_only_a_microbatch_is_averaged():
-    _, w = one_step(
-        sgd(),
-        lambda w, x: w * x.reshape(4).sum(),
-        np.float32(0),
-        np.arange(8.0),
-        options={"microbatches": 2},
-    )
-    assert w == -(6 + 22) / 2
+def test_a_loss_that_takes_only_a_microbatch_needs_weight_fn():
+    def loss(w, x):
+        return w * x.reshape(4).sum()
+
+    arguments = sgd(), loss, np.float32(0), np.arange(8.0)
+    with pytest.raises(ValueError, match=r"test_microbatches.py:\d+.*memory=.*weight_fn"):
+        one_step(*arguments, options={"microbatches": 2})
+    assert one_step(*arguments, options={"microbatches": 2, "weight_fn": len})[1] == -(6 + 22) / 2
 
 
 @pytest.mark.parametrize(

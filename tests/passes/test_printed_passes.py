@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxzero._passes.denominator import denominator
-from jaxzero._passes.microbatches import Roles, share_out
+from jaxzero._passes.microbatches import Cut, Roles, best_split
 from jaxzero._passes.partial_sums import keep_sums_partial, widen_sums
 from jaxzero._passes.rows import find_rows
 from tests.support.printed import assert_prints, traced
@@ -64,29 +64,37 @@ def masked_mean(w, x, mask):
 
 def test_a_microbatch_gets_the_whole_batchs_denominator():
     micro, whole = (traced(masked_mean, (), (rows,), (rows,)) for rows in (2, 8))
-    program = share_out(micro, whole, Roles(batch=[1, 2], sliced=[1, 2]), 4)
-    assert program.combine == {0: "sum"}
+    roles = Roles(range(1), range(1, 3), range(3, 3), range(3, 3))
+    split = best_split(whole, iter([Cut((0, 0), micro, None)]), roles, 4)
+    assert [kind.role for kind in split.given + split.kinds] == ["shared", "rows", "rows", "term"]
     assert_prints(
-        program.ahead,
+        split.ahead,
         """
         (a: f32[8], b: f32[8]) {
           c: f32[] = reduce_sum b
           d: f32[] = max c 1.0
-          return d
+          return d a b
         }
         """,
     )
     assert_prints(
-        program.body,
+        split.body,
         """
-        (a: f32[], b: f32[2], c: f32[2], d: f32[]) {
-          e: f32[] = div a 4.0
-          f: f32[2] = mul a b
-          g: f32[2] = mul f c
+        (a: f32[], b: f32[], c: f32[2], d: f32[2], e: i32[]) {
+          f: f32[2] = mul a c
+          g: f32[2] = mul f d
           h: f32[] = reduce_sum g
-          i: f32[] = div h d
-          j: f32[] = add i e
-          return j
+          i: f32[] = div h b
+          return i
+        }
+        """,
+    )
+    assert_prints(
+        split.tail,
+        """
+        (a: f32[], b: f32[8], c: f32[8], d: f32[]) {
+          e: f32[] = add d a
+          return e
         }
         """,
     )

@@ -83,7 +83,7 @@ def test_it_names_a_statistic_of_the_microbatch_and_nothing_else():
         return ((x @ w).sum(1) * x[:, 0]).sum() / x[:, 0].sum() + (x @ w).mean()
 
     def normalized(w, x):
-        return jnp.mean((x @ w - (x @ w).mean(0)) ** 2)
+        return jnp.mean(((x @ w - (x @ w).mean(0)) @ w.T) ** 2)
 
     steps = (prepared(loss, TWO["first"], {"microbatches": 2}) for loss in (masked, normalized))
     exact, inexact = (step.plan(*held, X).statistics for step, held in steps)

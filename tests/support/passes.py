@@ -1,5 +1,6 @@
 """A small step's program, and what each pass changes in it."""
 
+import contextlib
 import difflib
 import itertools
 
@@ -12,6 +13,8 @@ import jaxzero
 from jaxzero._cli.job import mesh_of_gpus
 from jaxzero._ir.printer import show
 from jaxzero._passes import PASSES
+from jaxzero._train import microbatches
+from tests.support.harness import assert_like_one_device, mesh_of, sgd
 
 
 def small_step():
@@ -56,3 +59,31 @@ def changes(texts):
     )
     shown = ("\n".join("   ..." if x.startswith("@@") else x for x in diff) for diff in diffs)
     return {name: text for name, text in zip(list(texts)[1:], shown, strict=True) if text}
+
+
+@contextlib.contextmanager
+def splits():
+    """Collects the sweeps of each step in microbatches that is traced."""
+    seen, sweeps_of = [], microbatches.sweeps_of
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(microbatches, "sweeps_of", lambda *x: seen.append(sweeps_of(*x)) or seen[-1])
+        yield seen
+
+
+def forward_passes(loss, count, params, batch, key=None):
+    """Checks a step in microbatches against one device, and counts its runs of the model.
+
+    A step with an unused `key` keeps to the batch's first dimension.
+    """
+    given = (lambda p, batch, key: loss(p, batch), params, batch, key)
+    arguments = (loss, params, batch) if key is None else given
+    with splits() as seen:
+        assert_like_one_device(sgd(mesh_of(2), stage=3), *arguments, options={"microbatches": count})
+    return 1 + bool(seen[-1].main and seen[-1].is_repeated)
+
+
+def fused(fn):
+    """`fn` as a kernel has it, with a derivative rule of its own."""
+    kernel = jax.custom_vjp(fn)
+    kernel.defvjp(lambda *args: jax.vjp(fn, *args), lambda pull_back, g: pull_back(g))
+    return kernel

@@ -312,7 +312,7 @@ def test_keys_differ_by_device_and_microbatch_and_inputs_arrive_whole():
         (lambda w, x: w * x, {}, column(1, 2), r"shape \(2, 1\)"),
         (
             lambda w, x: (w[0], {"k": jax.random.key(x.argmax())}),
-            {"has_aux": True, "microbatches": 2},
+            {"has_aux": True, "microbatches": 2, "weight_fn": len},
             column(1, 2),
             r"aux\['k'\]",
         ),

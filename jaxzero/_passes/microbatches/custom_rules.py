@@ -1,0 +1,136 @@
+"""What a `custom_vjp` does in its backward pass that its forward pass does not show."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxzero._core.dtypes import is_trainable
+from jaxzero._ir.analysis import every_op, is_zero, origins, prune
+from jaxzero._ir.evaluate import evaluate
+from jaxzero._ir.graph import REDUCTIONS, REMAT, Block, Op, Value, constant, like
+from jaxzero._ir.rewrite import Scan
+from jaxzero._ir.trace import called_body, emit, trace_model
+from jaxzero._passes.ahead import dependents
+from jaxzero._passes.microbatches.facts import Facts
+from jaxzero._passes.microbatches.kinds import Kind
+from jaxzero._passes.rows import find_rows, summed_rows
+
+_CUSTOM = ("call_hi_primitive", "custom_vjp_call")
+
+
+def mixes_rows_backward(call: Op, operands: Sequence[Kind], facts: Facts) -> bool:
+    """Whether a row's gradient depends on a reduction over all rows, as in clipping by norm."""
+    dims = {i: kind.dim for i, kind in enumerate(operands) if kind.role == "rows"}
+    trained = _trained(call, facts.of_weights & facts.to_loss)
+    if call.name not in _CUSTOM or not (positions := [i for i in trained if i in dims]):
+        return False
+    block = _pull_back(call, positions)
+    given = {block.arguments[i]: dim for i, dim in dims.items()}
+    lengths = {x.shape[dim] for x, dim in given.items()}
+    for x in block.arguments[len(call.inputs) :]:
+        given.update((x, dim) for dim in reversed(range(len(x.shape))) if x.shape[dim] in lengths)
+    rows = find_rows(block, given, (), 1)
+
+    def reduces(op: Op) -> bool:
+        if op.name in REDUCTIONS:
+            return rows.get(op.inputs[0]) in op.params["axes"]
+        return not op.blocks and summed_rows(op, rows) is not None
+
+    # A count, as of a mean's tokens, depends on neither the weights nor the cotangents.
+    live = dependents(
+        block, [block.arguments[i] for i in trained] + block.arguments[len(operands) :]
+    )
+    totals = [x for op in every_op(block) if reduces(op) for x in op.outputs if x in live]
+    return not dependents(block, totals).isdisjoint(block.results)
+
+
+def with_attached_losses(block: Block, weights: Collection[Value]) -> Block:
+    """`block`, with each attached loss added to the first result, at a value of zero.
+
+    A router's balance is often *attached*: a `custom_vjp` passes an activation through, and gives
+    the balance a gradient of 1 whatever its own cotangent is. As a term of the loss, the tail can
+    have it.
+    """
+    if not any(op.name in _CUSTOM for op in every_op(block)):
+        return block
+    trained = set(origins(block, weights, lambda op: op.name != "stop_gradient"))
+    block, terms = _attached(block, block, trained)
+    if not terms:
+        return block
+    ops, operands = list(block.ops), [block.results[0], *terms]
+    loss = emit(lambda loss, *xs: sum((x.sum(dtype=loss.dtype) for x in xs), loss), operands, ops)
+    return Block(block.arguments, ops, [loss, *block.results[1:]])
+
+
+def _attached(loss: Block, block: Block, trained: set[Value]) -> tuple[Block, list[Value]]:
+    ops, terms = list[Op](), list[Value]()
+    for op in block.ops:
+        if op.name in _CUSTOM:
+            op = _detach(loss, op, trained, ops, terms)
+        elif op.name == "scan" or op.primitive is REMAT:
+            body, inner = _attached(loss, op.blocks[0], trained)
+            if inner and op.name == "scan":
+                scan = Scan(dataclasses.replace(op, blocks=[body]))
+                terms += map(scan.stack, inner)
+                op = scan.assembled()
+            elif inner:
+                terms += (outer := list(map(like, inner)))
+                body = Block([], body.ops, body.results + inner)
+                op = dataclasses.replace(op, outputs=op.outputs + outer, blocks=[body])
+        ops.append(op)
+    return Block(block.arguments, ops, block.results), terms
+
+
+def _detach(loss: Block, call: Op, trained: set[Value], ops: list[Op], terms: list[Value]) -> Op:
+    """`call` without the scalars that it ignores but for their gradient, which go to `terms`."""
+    positions = _trained(call, trained)
+    if all(call.inputs[i].shape for i in positions) or not (body := called_body(call)):
+        return call
+    inputs = list(call.inputs)
+    for at, i in enumerate(positions):
+        if inputs[i].shape or body.arguments[i] in body.reads:
+            continue
+        if loss.results[0] not in origins(
+            loss, call.outputs, lambda op: op.name != "stop_gradient"
+        ):
+            break
+        block = _pull_back(call, positions)
+        arguments, gradient = block.arguments[: len(inputs)], block.results[at]
+        others = block.results[:at] + block.results[at + 1 :]
+        if is_zero(gradient) or gradient in dependents(block, block.arguments[len(inputs) :]):
+            continue
+        if dependents(block, [arguments[i]]).isdisjoint(others):
+            needed = prune(Block(arguments, block.ops, [gradient]))
+
+            def term(x: jax.Array, *xs: jax.Array, needed: Block = needed) -> jax.Array:
+                return lax.stop_gradient(evaluate(needed, xs)[0]) * (x - lax.stop_gradient(x))
+
+            terms.append(emit(term, [inputs[i], *call.inputs], ops))
+            inputs[i] = constant(np.zeros((), inputs[i].dtype))
+    return dataclasses.replace(call, inputs=inputs)
+
+
+def _trained(call: Op, trained: Collection[Value]) -> list[int]:
+    """The positions of the operands that have a gradient. One that is closed over has none."""
+    operands = list(enumerate(call.inputs))[call.params.get("num_consts", 0) :]
+    return [i for i, x in operands if x in trained and is_trainable(x.dtype)]
+
+
+def _pull_back(call: Op, positions: Sequence[int]) -> Block:
+    """From the operands and the results' cotangents to the gradients at `positions`."""
+
+    def gradients(inputs: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
+        def run(chosen: dict[int, jax.Array]) -> list[jax.Array]:
+            results = call.bind(*(chosen.get(i, x) for i, x in enumerate(inputs)))
+            return [jnp.asarray(y) for y in results if is_trainable(y.dtype)]
+
+        (found,) = jax.vjp(run, {i: inputs[i] for i in positions})[1](cotangents)
+        return [found[i] for i in positions]
+
+    cotangents = [x.aval for x in call.outputs if is_trainable(x.dtype)]
+    with call.origin.restored(on_its_mesh=True):
+        return trace_model(gradients, [x.aval for x in call.inputs], cotangents)[0]

@@ -1,0 +1,117 @@
+"""The two things that stay each microbatch's own, where the model's weights are applied afterwards.
+
+To give either the whole batch's numbers, all later layers would have to run on the whole batch.
+
+    a statistic                                routing
+    mean = h.mean(0)         term, statistic   order = argsort(experts)    routed
+    h = h - mean             rows, own         y = experts(h[order])       routed, processed
+    h = h @ w                rows              h = y[argsort(order)]       rows, own
+
+An operation that is the microbatch's own is taken from the microbatch's trace, with that trace's
+constants and capacities. The tail may still use the whole batch's statistic, as a router's balance
+does. It can never have a routed value.
+"""
+
+from jaxzero._core.dtypes import is_trainable
+from jaxzero._ir.graph import REDUCTIONS, REMAT, Op
+from jaxzero._passes.microbatches.kinds import Kind
+from jaxzero._passes.microbatches.propagate import Propagation
+from jaxzero._passes.microbatches.ways import Way, is_kernel, way_through
+
+
+def with_exceptions(found: Propagation, op: Op, kinds: list[Kind]) -> list[Kind]:
+    """The kinds of the results of `op`, which by the rules alone are `kinds`."""
+    held = list(map(found.of, op.inputs + op.captures))
+    late = [kind for kind in held if kind.role in ("tail", "term")]
+    if not kinds or op.primitive is REMAT or not all(kind.statistic for kind in late):
+        return kinds
+    if routed := [kind for kind in held if kind.role == "routed"]:
+        return _own(found, op, _after_routing(found, op, routed), routed[0].routing) or kinds
+    if op.blocks or all(kind.role not in ("tail", "term") for kind in kinds):
+        return kinds
+    if _routes(found, op, kinds[0]):
+        return _own(found, op, Kind("routed", routing=op), op) or kinds
+    has_rows = any(kind.role == "rows" for kind in held)
+    if not late:
+        return [kind.but(statistic=op) for kind in kinds] if _is_statistic(found, op) else kinds
+    statistic = late[0].statistic
+    assert statistic
+    result, facts = op.outputs[0], found.facts
+    counts_routes = facts.is_decision(statistic.outputs[0]) and result in facts.to_weights
+    if result in facts.to_weights_on_rows or counts_routes:
+        back = _back_in_rows(found, op) if has_rows else found.by_twin(result)
+        if own := _own(found, op, back, statistic):
+            return own
+    return kinds if has_rows else [kind.but(statistic=statistic) for kind in kinds]
+
+
+def _own(found: Propagation, op: Op, kind: Kind | None, cause: Op | None) -> list[Kind] | None:
+    if kind is None or cause is None or op not in found.twins.ops or op.effectful:
+        return None
+    if kind.role == "rows" and any(found.twins.scaled_dim(x) != kind.dim for x in op.outputs):
+        return None
+    found.ways[op] = Way([], kind, sees=[cause], is_twin=True)
+    return [kind] * len(op.outputs)
+
+
+def _is_statistic(found: Propagation, op: Op) -> bool:
+    """Whether `op` reduces over the rows, perhaps with a mask, or counts routing decisions."""
+    facts, way = found.facts, found.ways.get(op)
+    if op.name in REDUCTIONS:
+        return found.of(op.inputs[0]).role == "rows"
+    if way is None or way.result.role != "term":
+        return False
+    if op.name == "dot_general":
+        return any(x.size == x.shape[k.dim] for x, k in zip(op.inputs, way.operands, strict=True))
+    return facts.is_decision(op.outputs[0])
+
+
+def _routes(found: Propagation, op: Op, kind: Kind) -> bool:
+    """Whether `op` orders or moves rows as the model has decided, on their way to its weights."""
+    facts = found.facts
+    if facts.to_weights.isdisjoint(op.outputs) or all(
+        found.of(x).role != "rows" for x in op.inputs
+    ):
+        return False
+    if kind.role == "term":  # Tokens are dispatched by a sum, and so are their counts taken.
+        numbers = op.params.get("dimension_numbers")
+        if not (op.name == "dot_general" or (numbers and numbers.update_window_dims)):
+            return False
+    elif _back_in_rows(found, op):  # It only meets a statistic.
+        return False
+    return op.name == "all_to_all" or any(map(facts.is_decision, op.inputs + op.outputs))
+
+
+def _back_in_rows(found: Propagation, op: Op) -> Kind | None:
+    """The kind of the results, if `op` leaves the rows of an operand where they are."""
+    for at, x in enumerate(op.inputs):
+        if (kind := found.of(x)).role == "rows" and x in found.facts.of_data:
+            if is_kernel(op):
+                return None if found.facts.is_decision(x) else found.by_twin(op.outputs[0])
+            way = way_through(op, at, kind.but(factors=()), found.count)
+            if way and way.result.role == "rows":
+                dim = found.twins.scaled_dim(op.outputs[0])
+                return way.result if dim == way.result.dim else None
+    return None
+
+
+def _after_routing(found: Propagation, op: Op, routed: list[Kind]) -> Kind | None:
+    """Routed values are rows again once they are combined, or meet rows that never moved."""
+    facts, result = found.facts, op.outputs[0]
+    is_processed = [kind.is_processed for kind in routed]
+    applies = op in facts.applications or bool(op.blocks)
+    combines = op.name.startswith(("dot_general", "gather", "scatter")) and sum(is_processed) == 1
+    if not (op.blocks or is_kernel(op)):
+        if kind := (combines and not applies and found.by_twin(result)) or _back_in_rows(found, op):
+            return kind
+        is_steered = any(not is_trainable(x.dtype) or facts.is_decision(x) for x in op.inputs)
+        at = next(i for i, x in enumerate(op.inputs) if found.of(x).role == "routed")
+        if result not in facts.to_weights and (kind := found.by_twin(op.inputs[at])):
+            way = way_through(op, at, kind, found.count)
+            if way and way.result.role == "term" and op.name in REDUCTIONS:
+                return way.result  # The order of the rows does not matter to it.
+            others = [x for x in op.inputs if found.of(x).role == "routed" and found.by_twin(x)]
+            is_by_row = way and sum(k.role == "rows" for k in way.operands) >= len(others)
+            if not (is_by_row or is_steered):
+                return None  # Rows meet in the loss itself.
+    return routed[0].but(is_processed=applies or any(is_processed))
