@@ -72,7 +72,11 @@ def _longest(stage: Stage, memory: int, found: tuple[int, Plan] | None) -> tuple
 def as_python(advice: Advice, memory: str | None) -> list[str]:
     """`memory` is the budget as the user wrote it."""
     job, shape = advice.job, advice.job.mesh_shape
-    lines = [f"mesh = jax.make_mesh({tuple(shape.values())}, {tuple(shape)})".replace("'", '"')]
+    # `jax.make_mesh` refuses GPUs that are in several nodes.
+    devices = (
+        f"np.reshape(jax.devices(), {tuple(shape.values())})" if job.specs else "jax.devices()"
+    )
+    lines = [f"mesh = jax.sharding.Mesh({devices}, {tuple(shape)})".replace("'", '"')]
     lines += in_python(job.optimizer, job.params)
     if job.adapters:
         lines += [

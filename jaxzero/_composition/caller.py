@@ -71,16 +71,16 @@ class Caller:
         weights = {i: x for i, x in enumerate(leaves) if is_shard(x) or is_array(x)}
         return cls(update, given[first], given["state"], weights)
 
-    def traced(self, ours: Callable[..., Any], attempt: str) -> tuple[Block, Any] | None:
+    def traced(self, ours: Callable[..., Any], attempt: str) -> tuple[Block, Any] | Exception:
         """The graph and the shapes of its results, with `ours` for our `update`.
 
-        It is `None` if the call cannot be traced. `attempt` must differ where `ours` does.
+        It is the error if the call cannot be traced. `attempt` must differ where `ours` does.
         """
         token = stand_in.set(ours)
         try:
             with _attempt(attempt):
                 return trace(self.update, self.grads, self.state, self.weights)
-        except Exception:  # A transformation may raise anything, as one that must run eagerly does.
-            return None
+        except Exception as error:  # One that must run eagerly may raise anything.
+            return error
         finally:
             stand_in.reset(token)

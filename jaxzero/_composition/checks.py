@@ -43,15 +43,23 @@ def checked_update(
     is_exposed = group.mapped or has_shards or layout.master_shardings or context.loss_scale
     if not (is_exposed and (caller := Caller.outermost())):
         return result
-    if not (traced := caller.traced(_standing_for(grads, state, result), "as it is")):
+    traced = caller.traced(_standing_for(grads, state, result), "as it is")
+    if isinstance(traced, Exception):
         # A branch that skips our update returns zeros of the gradients' types.
-        if caller.traced(_standing_for(grads, state, (grads, result[1])), "typed as gradients"):
+        retyped = caller.traced(
+            _standing_for(grads, state, (grads, result[1])), "typed as gradients"
+        )
+        if not isinstance(retyped, Exception):
             raise ValueError(
                 "jaxzero.zero is inside a transformation that may skip it, such as "
                 "optax.apply_if_finite, which needs updates of the gradients' own type. "
                 f"{_INSIDE} {_SKIP}"
             )
-        return result
+        raise ValueError(
+            f"A transformation around jaxzero.zero cannot be traced ({type(traced).__name__}), so "
+            "it is not known whether it leaves the result as it is. Call its update and that of "
+            "jaxzero.zero one after the other yourself, and not through optax."
+        ) from traced
     block, count = traced[0], len(jax.tree.leaves(traced[1][0]))
     _check_masters(layout, block, count)
     _check_parts(group, layout, block, caller, result[0], count)

@@ -24,11 +24,18 @@ class Group:
     Attributes:
         joint_axes: In per-device code, the axes along which devices work on one and the same
             optimizer step. A manual model axis that no spec names is not among them.
+        is_view: Whether `mesh` is the user's with other axis types.
     """
 
     context: DistContext
     mesh: Mesh | AbstractMesh
     joint_axes: Axes = ()
+    is_view: bool = False
+
+    @property
+    def mesh_in_program(self) -> Mesh | AbstractMesh:
+        """A program with a callback or cuDNN may name only one mesh that has devices."""
+        return self.mesh.abstract_mesh if self.is_view else self.mesh
 
     @property
     def stage(self) -> Stage:
@@ -113,7 +120,7 @@ class Group:
         return tuple(shape)
 
     def named(self, sharding: Sharding) -> NamedSharding:
-        return NamedSharding(self.mesh, sharding.spec)
+        return NamedSharding(self.mesh_in_program, sharding.spec)
 
     def places_alike(self, axes: Axes, wanted: Axes) -> bool:
         """Whether shards that were made for `axes` are on the devices that `wanted` implies.

@@ -44,7 +44,7 @@ def run_mapped(
         args = jax.tree.map(retype, args, jax.tree.broadcast(in_specs, args))
     mapped = jax.shard_map(
         fn,
-        mesh=group.mesh,
+        mesh=group.mesh_in_program,
         in_specs=in_specs,
         out_specs=out_specs,
         axis_names=set(axes),
@@ -83,7 +83,7 @@ def _retyped(group: Group, axes: Axes, x: Any, spec: P) -> Any:
     if same_sum and entries == [names_in(old) for old in held]:
         return x
     spec = P(*(entry or None for entry in entries), unreduced=spec.unreduced)
-    return jax.reshard(x, NamedSharding(group.mesh, spec))
+    return jax.reshard(x, NamedSharding(group.mesh_in_program, spec))
 
 
 def constrain(group: Group, x: jax.Array, spec: P) -> jax.Array:
@@ -96,7 +96,7 @@ def constrain(group: Group, x: jax.Array, spec: P) -> jax.Array:
         x = jax.shard_map(lambda x: x, mesh=group.mesh, in_specs=spec, out_specs=spec)(x)
     if mesh.auto_axes:
         spec = restricted(spec, mesh.auto_axes)
-        x = lax.with_sharding_constraint(x, NamedSharding(group.mesh, spec))
+        x = lax.with_sharding_constraint(x, NamedSharding(group.mesh_in_program, spec))
     return x
 
 

@@ -32,7 +32,7 @@ def require_devices(group: Group, tree: PyTree) -> None:
     if any(map(is_concrete, jax.tree.leaves(tree))):
         raise ValueError(
             "This optimizer's mesh is an AbstractMesh, which has no devices to run on. It serves "
-            "jaxzero.plan and jax.eval_shape; pass a mesh from jax.make_mesh to train."
+            "jaxzero.plan and jax.eval_shape; pass a jax.sharding.Mesh of real devices to train."
         )
 
 

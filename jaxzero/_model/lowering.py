@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxzero._comm.backends import Overlap, backend_of
-from jaxzero._core.compat import barrier, vary, varying_axes
+from jaxzero._core.compat import MISPLACES_ONE_UPDATE, barrier, vary, varying_axes
 from jaxzero._core.dtypes import cast
 from jaxzero._core.group import Group
 from jaxzero._core.mapping import run_mapped, unsharded_along
@@ -53,6 +53,9 @@ class Lowering:
         group = self._group
         if op.name == "dynamic_update_slice" and not op.task:
             operands = _in_bounds(op, operands)
+        if op.name.startswith("scatter") and MISPLACES_ONE_UPDATE and not (op.task or group.mapped):
+            is_one_update = op.inputs[1].size == op.inputs[1].shape[-1]
+            operands = [*barrier(operands[:1]), *operands[1:]] if is_one_update else operands
         if op.task:
             results = zip(op.outputs, operations.run_task(group, op, operands), strict=True)
             return [x if value.splits else _typed_as(value, x) for value, x in results]

@@ -108,7 +108,7 @@ def _with_auto(group: Group, axes: Axes) -> Group:
     mesh = group.mesh.abstract_mesh.update_axis_types(dict.fromkeys(axes, AxisType.Auto))
     if isinstance(group.mesh, AbstractMesh):
         return Group(group.context, mesh)
-    return Group(group.context, group.mesh.update(axis_types=mesh.axis_types))
+    return Group(group.context, group.mesh.update(axis_types=mesh.axis_types), is_view=True)
 
 
 def _most_telling(errors: Sequence[Exception]) -> Exception:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxzero import _comm as comm
 from jaxzero._adapters import pmap
 from jaxzero._core.context import DistContext
+from jaxzero._core.dtypes import dtype_of
 from jaxzero._core.group import Group, locate
 from jaxzero._core.mapping import run_mapped
 from jaxzero._core.memory import is_on_host, to_device
@@ -68,10 +69,26 @@ def as_shards(context: DistContext, params: Params, state: ZeroState) -> tuple[G
     )
 
 
-def weights_one_by_one(
-    context: DistContext, params: Params, state: ZeroState
-) -> tuple[Group, Layout, Callable[[int], jax.Array]]:
-    """A function from a leaf's position to its entry of `unshard`'s masters, and no other."""
+# The devices, each leaf's true shape, and a function from a leaf's position to its array.
+OneByOne = tuple[Group, list[jax.ShapeDtypeStruct], Callable[[int], jax.Array]]
+
+
+def leaves_one_by_one(context: DistContext, tree: PyTree) -> OneByOne:
+    """For arrays and shards that are not an optimizer's parameters, and so have no masters."""
+    require_params(tree)
+    group, leaves = locate(context), FlatParams.of(tree).leaves
+
+    def leaf(i: int) -> jax.Array:
+        x = jax.tree.map(to_device, onto_mesh(group, leaves[i]))
+        return _at_true_shapes(group, x) if is_shard(x) else x
+
+    shapes = (x.sharding.shape if is_shard(x) else np.shape(x) for x in leaves)
+    dtypes = (dtype_of(data_of(x)) for x in leaves)
+    return group, list(map(jax.ShapeDtypeStruct, shapes, dtypes)), leaf
+
+
+def weights_one_by_one(context: DistContext, params: Params, state: ZeroState) -> OneByOne:
+    """For `unshard`'s masters, of which each is made without the others."""
     group, layout, params, state = _checked(context, params, state)
     leaves, masters = FlatParams.of(params).leaves, state.arrays().masters
 
@@ -82,7 +99,9 @@ def weights_one_by_one(
         shard = Shard.of(to_device(weights[members.index(i)]), layout.leaves[i].sharding)
         return _at_true_shapes(group, shard)
 
-    return group, layout, weight
+    dtypes = (x.optimizer_dtype if x.has_master else x.dtype for x in layout.leaves)
+    shapes = (x.sharding.shape for x in layout.leaves)
+    return group, list(map(jax.ShapeDtypeStruct, shapes, dtypes)), weight
 
 
 def _checked(

@@ -91,7 +91,7 @@ class Microbatch(NamedTuple):
     """What differs between microbatches. Several are stacked on a new first dimension."""
 
     batch: PyTree
-    key: jax.Array | None
+    key: PyTree
     weight: Weight
 
 

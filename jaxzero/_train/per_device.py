@@ -1,5 +1,6 @@
 """`per_device=True`: the loss sees one device's rows and experts, and may call collectives."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from jax.tree_util import keystr
 
-from jaxzero._core.dtypes import at_least_float32
+from jaxzero._core.dtypes import at_least_float32, is_key
 from jaxzero._core.group import Group, locate
 from jaxzero._core.mapping import constrain, run_mapped
 from jaxzero._core.shard import Shard, is_shard
@@ -94,6 +95,19 @@ def _check_rows(group: Group, batch: Batch, microbatches: int) -> None:
     require_same_rows(arrays, "Pass what is not one row an example as a keyword input.")
 
 
+def _is_typed_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and is_key(x.dtype)
+
+
+def _own_key(keys: jax.Array, piece: jax.Array) -> jax.Array:
+    """Other keys for each `piece` of the batch but the first, whose state is the one that is kept.
+
+    They are folded with large numbers, since a model folds the same keys with its small counters.
+    """
+    fold = functools.partial(jax.random.fold_in, data=~piece.astype(jnp.uint32))
+    return jnp.where(piece == 0, keys, jax.vmap(fold)(keys.ravel()).reshape(keys.shape))
+
+
 def _on_device(
     group: Group,
     objective: Objective,
@@ -110,22 +124,27 @@ def _on_device(
     rows = sum(len(x) for x in jax.tree.leaves(batch)[:1]) * group.workers
     batch = jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), batch)
     weights, total_weight = averages.weights_of(group, objective.weight_fn, batch, count)
+    device = lax.axis_index(group.context.data_axes)
     if key is not None:
-        key = averages.keys_of(
-            jax.random.fold_in(key, lax.axis_index(group.context.data_axes)), count
-        )
-    microbatches = Microbatch(batch, key, weights)
+        key = averages.keys_of(jax.random.fold_in(key, device), count)
+    typed = [x for x in jax.tree.leaves(inputs) if _is_typed_key(x)]
+    others = [jnp.stack([_own_key(x, device * count + i) for i in range(count)]) for x in typed]
+    microbatches = Microbatch(batch, (key, others), weights)
     shards, names, rebuild = shards_in(group, "inputs", inputs)
+    own_state = jax.tree.map(lambda x: _own_key(x, device) if _is_typed_key(x) else x, model_state)
 
-    def loss(arrays: list[Any], batch: Batch, key: Any, state: PyTree) -> Returned:
-        length = len(params.leaves)
-        return objective(params.tree(arrays[:length]), batch, key, state, rebuild(arrays[length:]))
+    def loss(arrays: list[Any], batch: Batch, keys: Any, state: PyTree) -> Returned:
+        length, own = len(params.leaves), iter(keys[1])
+        given = jax.tree.map(
+            lambda x: next(own) if _is_typed_key(x) else x, rebuild(arrays[length:])
+        )
+        return objective(params.tree(arrays[:length]), batch, keys[0], state, given)
 
     wanted = wanted._replace(shardings=[*wanted.shardings, *(x.sharding for x in shards)])
     first = jax.tree.map(lambda x: x[0], microbatches)
     weights_and_names = params.leaves + shards, params.names + names
     of_each = scaled(loss, scale)
-    run = Accumulation(group, wanted, *weights_and_names, of_each, first, model_state, count)
+    run = Accumulation(group, wanted, *weights_and_names, of_each, first, own_state, count)
     if objective.per_device is None and not run.model.names_a_data_axis:
         raise NamesNoAxisError
     grads, each = run(microbatches if count > 1 else None)

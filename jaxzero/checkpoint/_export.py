@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxzero._core.context import require
 from jaxzero._core.types import OptState, Params
-from jaxzero._optimizer.unshard import weights_one_by_one
+from jaxzero._optimizer.unshard import leaves_one_by_one, weights_one_by_one
 from jaxzero._zero import ZeroTransformation, wrapped_of
 from jaxzero.checkpoint import _folder, _headers, _manifest, _paths, _storage
 from jaxzero.checkpoint._convert import Conversion, Convert, automatic, by_name, narrowed
@@ -34,7 +34,7 @@ def export(
     path: _paths.Directory,
     tx: ZeroTransformation,
     params: Params,
-    state: OptState,
+    state: OptState | None,
     *,
     convert: Convert | None = None,
     dtype: Any = None,
@@ -46,7 +46,8 @@ def export(
             several files and an index. An earlier export of the same model is replaced.
         tx: From `jaxzero.zero`.
         params: Plain arrays or shards, or stacked by `jax.pmap`.
-        state: Their state.
+        state: Their state, which has their masters. With `None`, `params` may be any tree of arrays
+            or shards, such as a weight average, and is written as it is.
         convert: A JAX function from a dict of the weights, by dotted path, to a dict of the
             tensors to write. It is run one leaf at a time.
         dtype: That of every floating-point tensor. By default a master is float32, and a frozen
@@ -56,14 +57,13 @@ def export(
         FileExistsError: Another model is there, or a file that jaxzero did not export.
     """
     wrapped, out = wrapped_of(tx), _paths.location(path)
-    group, layout, weight = weights_one_by_one(wrapped.context, params, state)
+    if state is None:
+        group, shapes, weight = leaves_one_by_one(wrapped.context, params)
+    else:
+        group, shapes, weight = weights_one_by_one(wrapped.context, params, state)
     require_real_devices(group, "export")
     paths = (path for path, _ in _manifest.leaves_by_path(params))
     positions, mesh = by_name((path, i) for i, path in enumerate(paths)), automatic(group.mesh)
-    shapes = [
-        jax.ShapeDtypeStruct(x.sharding.shape, x.optimizer_dtype if x.has_master else x.dtype)
-        for x in layout.leaves
-    ]
 
     def read(name: str) -> jax.Array:
         x: Any = weight(positions[name])

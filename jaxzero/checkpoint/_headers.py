@@ -27,7 +27,7 @@ LONGEST_NAME = 1_000
 CONVERT = "Convert the model to safetensors. For a plan, its parameter count will do, as 7.5B."
 
 # How every export begins. The safetensors package writes no spaces, which tells its files apart.
-_SIGNATURE = b'{"__metadata__": {"format": "pt"'
+_MARK = {"exported_by": "jaxzero"}  # In the metadata of each file that an export may replace.
 
 # JAX's dtype, and the bits that an element takes in the file.
 _DTYPES = {
@@ -65,7 +65,7 @@ def nbytes_of(x: jax.ShapeDtypeStruct) -> int:
 def encode(shapes: Shapes, metadata: dict[str, str]) -> bytes:
     """What comes before these tensors in a file that holds them in this order."""
     codes = {name: code for code, (name, bits) in _DTYPES.items() if bits >= 8}
-    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **_MARK, **metadata}}
     end = 0
     for name, x in shapes.items():
         if name in header or x.dtype.name not in codes:
@@ -85,8 +85,10 @@ def encode(shapes: Shapes, metadata: dict[str, str]) -> bytes:
 
 
 def is_exported(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(8 + len(_SIGNATURE))[8:] == _SIGNATURE
+    try:
+        return _MARK.items() <= json.loads(_text(path))["__metadata__"].items()
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return False  # Whatever else it is, it is not ours to replace.
 
 
 def over_limit(path: Path, what: str, limit: int) -> ValueError:

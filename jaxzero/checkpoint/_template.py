@@ -26,7 +26,7 @@ def read_template(
 def require_real_devices(group: Group, function: str) -> None:
     if not group.has_devices:
         raise ValueError(
-            f"{function} needs devices: call it outside jit, with a mesh from jax.make_mesh."
+            f"{function} needs devices: call it outside jit, with a mesh of real devices."
         )
 
 

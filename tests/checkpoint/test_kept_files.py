@@ -17,7 +17,7 @@ from jaxzero._cli import main
 from jaxzero.checkpoint import _export, _lease, export, latest_step, load_weights, restore, save
 from jaxzero.checkpoint._destination import Destination
 from tests.support.checkpoints import ENDS_WITHOUT_WAITING, names, run_program
-from tests.support.harness import mesh_of
+from tests.support.harness import assert_same_bits, mesh_of
 
 pytestmark = pytest.mark.any_jax
 
@@ -295,3 +295,28 @@ def test_overlapping_tensors_are_refused(tx, tmp_path):
     file.write_bytes(file.read_bytes().replace(b"[32,64]", b"[28,60]"))
     with pytest.raises(ValueError, match="'a' and 'b' overlap"):
         load_weights(file, tx, weights(names="ab"))
+
+
+def test_another_tools_file_is_kept_whatever_its_whitespace(tx, tmp_path):
+    tensor = {"dtype": "F32", "shape": [8], "data_offsets": [0, 32]}
+    header = json.dumps({"__metadata__": {"format": "pt"}, "w": tensor}).encode()
+    (tmp_path / "model.safetensors").write_bytes(
+        len(header).to_bytes(8, "little") + header + bytes(32)
+    )
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="which jaxzero did not export"):
+        exported(tx, tmp_path, weights())
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_tree_with_no_state_is_exported_as_it_is(stage, tmp_path):
+    tx = jaxzero.zero(SGD, "data", mesh=mesh_of(), stage=stage)
+    average = {
+        "w": np.full((5, 3), 0.99972, np.float32),
+        "b": np.ones(7, jnp.bfloat16),
+        "n": np.int32(3),
+    }
+    for tree in (average, tx.shard_params(average)):
+        export(tmp_path, tx, tree, None)
+        assert_same_bits(load_file(tmp_path / "model.safetensors"), average)

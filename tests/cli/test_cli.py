@@ -14,7 +14,7 @@ from jaxzero._cli import job, main, models, optimizers
 from jaxzero._core import units
 from jaxzero._plan import sample
 from tests.support.cli import cli, write_config, write_header
-from tests.support.harness import Run
+from tests.support.harness import Run, needs_devices
 
 pytestmark = pytest.mark.any_jax
 
@@ -352,3 +352,16 @@ def test_the_limits_on_a_whole_model(tmp_path, capsys, monkeypatch):
     index.write_text(json.dumps({"weight_map": dict.fromkeys(map(str, range(200)), "absent")}))
     for model in (tmp_path, index):
         assert "more than 3 tensors" in cli(capsys, model, "--devices", 2)[2]
+
+
+@pytest.mark.parametrize(("model_axis", "shape"), [(1, {"data": 8}), (2, {"data": 4, "model": 2})])
+def test_the_recommended_mesh_works_on_several_nodes(model_axis, shape, tmp_path, capsys):
+    """`jax.make_mesh` refuses GPUs that are in several nodes."""
+    needs_devices(8)
+    out = cli(capsys, write_config(tmp_path), "--devices", 8, "--model-axis", model_axis)[1]
+    line, names = (
+        next(x for x in out.splitlines() if x.startswith("mesh =")),
+        {"jax": jax, "np": np},
+    )
+    exec(line, names)
+    assert (dict(names["mesh"].shape), "make_mesh" in out) == (shape, False)

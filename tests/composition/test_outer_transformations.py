@@ -203,3 +203,16 @@ def test_an_extra_argument_that_cannot_be_averaged_must_agree_under_pmap(dtype, 
     assert step(ones, np.full(4, 4, dtype)).max() == (1.25 if reduction == "mean" else 2)
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="tokens differs between"):
         np.asarray(step(ones, np.arange(1, 5, dtype=dtype)))
+
+
+def test_a_transformation_that_cannot_be_read_is_refused():
+    def halve_if_large(updates, params):
+        return updates / 2 if float(abs(updates).max()) > 1 else updates
+
+    zero, params = jaxzero.zero(SGD, "data", mesh=mesh_of()), jnp.zeros(4, bf16)
+    outer = optax.stateless(halve_if_large)
+    tx, grads = chain(outer, zero), jnp.full(4, 4, bf16)
+    with pytest.raises(ValueError, match=r"cannot be traced.*one after the other"):
+        tx.update(grads, tx.init(params), params)
+    grads, _ = outer.update(grads, outer.init(params), params)
+    assert zero.update(grads, zero.init(params), params)[0].tolist() == [-2] * 4

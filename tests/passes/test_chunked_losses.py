@@ -24,7 +24,10 @@ def picked(head, h, labels):
 
 
 def in_chunks(arrays, size, fill=0):
-    padded = (jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1), constant_values=fill) for x in arrays)
+    padded = (
+        jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1), constant_values=fill)
+        for x in arrays
+    )
     return [x.reshape(-1, size, *x.shape[1:]) for x in padded]
 
 
@@ -80,9 +83,9 @@ ONE_PASS = {
 }
 # In these it matters which tokens share a chunk, or how much padding there is.
 TWO_PASSES = {
-    "padding that counts": lambda head, h, y, m: of_chunks(
-        lambda *xs: losses(head, *xs).sum(), h, y, 8
-    ).sum() / 60,
+    "padding that counts": lambda head, h, y, m: (
+        of_chunks(lambda *xs: losses(head, *xs).sum(), h, y, 8).sum() / 60
+    ),
     "a square of each chunk's sum": lambda head, h, y, m: of_chunks(
         lambda *xs: losses(head, *xs).mean() ** 2, h, y, len(h) // 5
     ).mean(),

@@ -78,7 +78,9 @@ def forward_passes(loss, count, params, batch, key=None):
     given = (lambda p, batch, key: loss(p, batch), params, batch, key)
     arguments = (loss, params, batch) if key is None else given
     with splits() as seen:
-        assert_like_one_device(sgd(mesh_of(2), stage=3), *arguments, options={"microbatches": count})
+        assert_like_one_device(
+            sgd(mesh_of(2), stage=3), *arguments, options={"microbatches": count}
+        )
     return 1 + bool(seen[-1].main and seen[-1].is_repeated)
 
 

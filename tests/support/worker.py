@@ -86,6 +86,13 @@ def check_any_batch(tx, params):
     assert (result.loss, result.weight) == (2 * x[2:].mean(), len(x) - 2)
     assert result.aux.tolist() == x.tolist()
 
+    def pairs(w, x):
+        return jax.nn.logsumexp(jnp.outer(y := jnp.sin(w * x), y[::-1]), 1).mean()
+
+    sgd, w = jaxzero.zero(optax.sgd(1), "data", mesh=tx.context.mesh), np.float32(1)
+    new, _, _ = jaxzero.train_step(pairs, sgd, microbatches=3)(w, sgd.init(w), mine)
+    assert np.isclose(new.addressable_data(0), w - jax.grad(pairs)(w, x), atol=1e-5)
+
 
 def check_one_budget(tx):
     """Process 0 has the least room, as `memory="auto"` may find, and all take its choice."""

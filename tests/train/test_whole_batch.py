@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 from jax import lax
 from jax.experimental import io_callback
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -419,3 +420,54 @@ def test_a_loss_for_one_devices_shapes_is_told_of_per_device():
 def test_the_whole_batch_has_no_reduction_to_choose(reduction):
     options = {"per_device": False, "microbatches": 2}
     assert_like_one_device(sgd(reduction=reduction), masked_mean, PARAMS, BATCH, options=options)
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_each_device_has_its_own_dropout_mask_from_any_typed_key(microbatches):
+    graph, rngs = nnx.split(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+
+    def loss(w, slots, model_state, other):
+        dropout, ones = nnx.merge(graph, model_state, copy=True), jnp.ones(64)
+        masks = jnp.stack([dropout(ones) != 0, jax.random.bernoulli(other["keys"][1], 0.5, (64,))])
+        return w, nnx.state(dropout), jnp.zeros((8, 2, 64), int).at[slots[0]].set(masks * 1)
+
+    options = {"has_state": True, "has_aux": True, "per_device": True, "microbatches": microbatches}
+    inputs = {"model_state": rngs, "other": {"keys": jax.random.split(jax.random.key(1))}}
+    slots = np.arange(4 * microbatches)
+    metrics, _ = one_step(sgd(), loss, np.float32(1), slots, options=options, **inputs)
+    masks = np.asarray(metrics.aux)[slots]
+    assert [len(np.unique(masks[:, i], axis=0)) for i in (0, 1)] == [len(slots)] * 2
+    for _ in range(microbatches):  # The state goes on as one device's would.
+        rngs = loss(0, slots, rngs, inputs["other"])[1]
+    assert_close(metrics.model_state, rngs)
+
+
+@custom_partitioning
+def partitioned(x):
+    """It needs the devices while it is lowered, as cuDNN's attention does."""
+    return jnp.sin(x)
+
+
+partitioned.def_partition(
+    partition=lambda mesh, xs, _: (mesh, jnp.sin, xs[0].sharding, (xs[0].sharding,)),
+    infer_sharding_from_operands=lambda mesh, xs, _: xs[0].sharding,
+    sharding_rule="i j -> i j",
+)
+
+
+@pytest.mark.parametrize(("stage", "microbatches"), [(1, 1), (3, 2)])
+def test_kernels_and_callbacks_on_explicit_axes(stage, microbatches):
+    def loss(w, x):
+        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        x = io_callback(np.cos, like, jax.pure_callback(np.tanh, like, partitioned(x)))
+        return jnp.mean((x @ w) ** 2)
+
+    tx, options = sgd(mesh_of(explicit=True), stage=stage), {"microbatches": microbatches}
+    assert_like_one_device(tx, loss, PARAMS["w"], PARAMS["table"][:8], options=options)
+
+
+def test_one_update_at_the_edge_of_a_devices_rows():
+    def loss(w, x):
+        return jnp.sin(jnp.sin(jnp.tanh(w * x).at[6].set(0.5).reshape(3, 4)).sum(1)).mean()
+
+    assert_like_one_device(sgd(mesh_of(2)), loss, np.float32(1), np.linspace(0, 1, 12, dtype="f"))

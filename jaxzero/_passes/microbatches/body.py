@@ -128,7 +128,8 @@ class Body:
         self._parts[x, kind] = new
         is_an_effect = x.source is not None and x.source.effectful and not x.source.blocks
         is_alike = twin and twin.aval == new.aval and x not in self._found.unlike_twins
-        if twin and is_alike and (kind.role == "rows" or is_an_effect):
+        is_data = kind.role == "rows" and not self._found.facts.may_be_an_index(x)
+        if twin and is_alike and (is_data or is_an_effect):
             self._aliases[twin] = new
         return new
 

@@ -87,14 +87,14 @@ class Analysis(Propagation):
         dims, sees = list(map(self.twins.scaled_dim, op.outputs)), []
         if body is None:
             kinds = [TAIL if dim is None else rows(dim) for dim in dims]
-        elif mixes_rows_backward(op, operands, self.facts):
-            return None
         else:
             seeds = [kind.but(runs=1) if kind != SHARED else kind for kind in operands]
             runs_inside = self.sealed(op, body, seeds)
             first, *others = (inside.results(dims) for inside in runs_inside)
             kinds = [x if all(y[i] == x for y in others) else TAIL for i, x in enumerate(first)]
             sees = [cause for way in runs_inside[0].ways.values() for cause in way.sees]
+            if not sees and mixes_rows_backward(op, operands, self.facts):
+                return None
         is_all_rows = all(kind.role == "rows" and not kind.factors for kind in kinds)
         if not is_all_rows and ((op.effectful and TAIL in kinds) or self.can_run_whole(op)):
             return None
@@ -373,7 +373,9 @@ class Sealed(Analysis):
         """A carry that only adds up terms from zero, or takes their maximum, is a term."""
         kinds, (body,) = super().scan(op), op.blocks
         uses = collections.Counter(x for inner in every_op(body) for x in inner.inputs)
-        uses.update(x for inner in every_op(Block([], [op], [])) for b in inner.blocks for x in b.results)
+        uses.update(
+            x for inner in every_op(Block([], [op], [])) for b in inner.blocks for x in b.results
+        )
         for i in range(op.params["carries"] if kinds else 0):
             last, start = _through_remats(body.results[i]).source, uncast(op.inputs[i])
             combine = _ACCUMULATIONS.get(last.name if last else "")

@@ -38,6 +38,9 @@ def best_split(whole: Block, cuts: Iterator[Cut], roles: Roles, count: int) -> S
     """`cuts` come likeliest first. Only the first is sure enough of the rows for the exceptions."""
     likeliest = next(cuts)
     first = _trial(drafted(whole, likeliest, roles, count, excepts=True), count)
+    if roles.key and first.share > _SMALL:  # A draw may shuffle the rows, as in mixup.
+        with_one_key = _trial(drafted(whole, likeliest, roles, count, True, roles.key), count)
+        first = with_one_key if with_one_key.share < first.share - _SMALL else first
     # A key, a state and a statistic show which rows are together, so there the cut is no free choice.
     is_shown = roles.own or any(way.sees for way in first.draft.found.ways.values())
     if not first.objection and (is_shown or first.share <= _SMALL):
@@ -53,9 +56,7 @@ def best_split(whole: Block, cuts: Iterator[Cut], roles: Roles, count: int) -> S
 
 
 def _last_resorts(whole: Block, cut: Cut, roles: Roles, count: int) -> Iterator[Draft]:
-    """With the step's own key, with no exceptions, and with a slice of each part of the batch."""
-    if roles.key:
-        yield drafted(whole, cut, roles, count, True, roles.key)
+    """With no exceptions, and then with a slice of each part of the batch."""
     yield drafted(whole, cut, roles, count, False)
     pairs = zip(whole.arguments[roles.batch.start :], cut.dims, strict=False)
     length = next(x.shape[dim] for x, dim in pairs if dim is not None) // count

@@ -4,6 +4,8 @@ import collections
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
+import jax.numpy as jnp
+
 from jaxzero._core.dtypes import is_trainable
 from jaxzero._ir.analysis import every_op, flows
 from jaxzero._ir.graph import Block, Op, Value
@@ -44,6 +46,8 @@ class Facts:
         self.of_batch = self.of_data | self.after(made)
         self._late = self.of_weights | self.after(own)
         self._smooth = self.after(weights, lambda y, op: is_trainable(y.dtype))
+        # A position that only picks rows, as in `x[argsort(lengths)]`, leaves no mark on them.
+        self._positional = self.after(made - self.of_data, lambda y, op: op.name != "gather")
         self.to_loss = self.before(
             block.results[:1], lambda y, op: op.name != "stop_gradient" and is_trainable(y.dtype)
         )
@@ -64,6 +68,11 @@ class Facts:
     def is_decision(self, x: Value) -> bool:
         """Whether `x` depends on the weights, but only through indices or comparisons."""
         return x in self.of_weights and x in self.of_batch and x not in self._smooth
+
+    def may_be_an_index(self, x: Value) -> bool:
+        """Whether `x` may count rows or point at them, which a microbatch does from its first."""
+        is_made_here = x in self._positional or x in self.of_weights
+        return is_made_here and jnp.issubdtype(x.dtype, jnp.signedinteger)
 
     def after(
         self, start: Iterable[Value], follows: Callable[[Value, Op], bool] = lambda y, op: True

@@ -22,7 +22,11 @@ from jaxzero._passes.microbatches.ways import Way, is_kernel, way_through
 def with_exceptions(found: Propagation, op: Op, kinds: list[Kind]) -> list[Kind]:
     """The kinds of the results of `op`, which by the rules alone are `kinds`."""
     held = list(map(found.of, op.inputs + op.captures))
-    late = [kind for kind in held if kind.role in ("tail", "term")]
+    late = [
+        kind
+        for x, kind in zip(op.inputs + op.captures, held, strict=True)
+        if kind.role in ("tail", "term") and (kind.statistic or not found.facts.is_early(x))
+    ]
     if not kinds or op.primitive is REMAT or not all(kind.statistic for kind in late):
         return kinds
     if routed := [kind for kind in held if kind.role == "routed"]:
