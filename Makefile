@@ -27,6 +27,7 @@ bench: .venv-bench/ready
 	$(BENCH) .venv-bench/bin/python -m benchmarks.run.scaling
 	$(BENCH) .venv-bench/bin/python -m benchmarks.run.fully_sharded
 	$(BENCH) .venv-bench/bin/python -m benchmarks.run.budget
+	$(BENCH) .venv-bench/bin/python -m benchmarks.run.microbatches
 
 bench-peers: .venv-peers/ready
 	$(MAKE) bench ARGS="--torch-python .venv-peers/bin/python $(ARGS)"

@@ -9,7 +9,7 @@ from jaxzero._train.evaluate import eval_step
 from jaxzero._train.step import Metrics, train_step
 from jaxzero._zero import ZeroTransformation, zero
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DistContext",

@@ -12,8 +12,8 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 NO_MESH = AbstractMesh((), ())
-# Where XLA splits the result of `x.at[i].set(y)` but not `x`, it also changes an element at the edge
-# of another device's part. A barrier on `x` prevents that.
+# Where XLA splits the result of `x.at[i].set(y)` but not `x`, it also changes an element at the
+# edge of another device's part. A barrier on `x` prevents that.
 MISPLACES_ONE_UPDATE = jax.__version_info__ < (0, 12)
 
 

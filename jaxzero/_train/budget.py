@@ -47,7 +47,7 @@ class Attempt:
     fits: bool = False
 
     def fit(self, name: str, traced: Traced, lasting: int) -> Program:
-        """For the step's program `name`. `lasting` are the bytes of the parameters and the state."""
+        """For the program `name`. `lasting` are the bytes of the parameters and the state."""
         search = Search(traced, self.tiles_below)
         if self.fits:
             return search.trial(self.choices[name]).program

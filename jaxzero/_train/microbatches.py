@@ -184,7 +184,7 @@ class _Body:
         return grads, results.aux, results.model_state
 
     def for_tail(self, stacks: Leaves) -> tuple[list[Any], list[P]]:
-        """The tail's arguments after the weights, and their specs. Those not in `stacks` are None."""
+        """The tail's arguments after the weights, and their specs. One not in `stacks` is None."""
         split, model = self._split, self._model
         arrays = list(self._arguments)
         specs = [*model.specs, *[P()] * (len(arrays) - len(model.specs))]

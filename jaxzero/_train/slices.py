@@ -77,7 +77,8 @@ def _indivisible(model: Model, rows: int | None) -> ValueError:
     names = (f"batch{keystr(path)}" for path, x in pairs if x.shape[:1] == (rows,))
     return ValueError(
         f"{next(names, 'The batch')} has {rows or 0} rows, which do not divide into {count} "
-        f"microbatches. Pass a multiple of {count}; to pad a last batch, mask the padding in the loss."
+        f"microbatches. Pass a multiple of {count}; to pad a last batch, mask the padding in "
+        "the loss."
     )
 
 

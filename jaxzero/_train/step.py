@@ -96,8 +96,8 @@ def train_step(
         microbatches: The number of slices of the batch to run in turn. The i-th gets
             `fold_in(key, i)`. The loss, its gradient and `aux` are still the whole batch's, or the
             step is refused. Only batch norm and the routing of experts see a single microbatch.
-        weight_fn: A microbatch's weight. With it, each microbatch is a batch of its own. The loss is
-            the weighted mean of theirs, to which a weight of 0 contributes nothing.
+        weight_fn: A microbatch's weight. With it, each microbatch is a batch of its own. The loss
+            is the weighted mean of theirs, to which a weight of 0 contributes nothing.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
         has_state: Whether the input `model_state`, such as batch statistics or RNG counters, passes
             through the microbatches in turn. `loss_fn` then returns `(loss, model_state)` or

@@ -75,9 +75,9 @@ def _results(model: Model, scale: Any) -> Results:
 
 def _only_a_microbatch(error: Exception) -> InseparableError:
     return InseparableError(
-        "The loss can be traced on a microbatch, but not on the whole batch, so its numbers for "
-        f"that are not known. At {failing_line(error)}, it raises {error!r}. Take the number of rows "
-        f"from the batch's shape, and microbatches work as they are. Failing that: {REMEDIES}"
+        "The loss can be traced on a microbatch, but not on the whole batch, whose numbers are "
+        f"therefore not known. At {failing_line(error)}, it raises {error!r}. If it takes the "
+        f"number of rows from the batch's shape, microbatches work as they are. {REMEDIES}"
     )
 
 

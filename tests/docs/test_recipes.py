@@ -73,6 +73,25 @@ def test_dpo_is_plain_optax_and_gathers_the_reference_by_layer(tx, memory):
     assert gathers["inputs['reference']['layers']"] == 3 * 2  # Layers times microbatches.
 
 
+@pytest.mark.parametrize("order", ["chosen first", "shuffled"])
+def test_dpo_with_its_pairs_in_any_order(tx, order):
+    rng, page = np.random.default_rng(0), definitions("post-training.md")
+    rows = np.arange(16) if order == "chosen first" else rng.permutation(16)
+    batch = {"tokens": rng.integers(1000, size=(16, 9)), "mask": rng.random((16, 9)) < 0.5}
+
+    def loss_fn(params, batch, reference):
+        ours, theirs = (
+            page.log_probs(x, batch["tokens"], batch["mask"]) for x in (params, reference)
+        )
+        chosen, rejected = (ours - theirs).sum(-1)[batch["rows"]].reshape(2, -1)
+        return -jax.nn.log_sigmoid(chosen - rejected).mean(), (chosen > rejected).mean()
+
+    _, plan = check_a_step(tx, loss_fn, batch | {"rows": rows}, model(0), reference=model(1))
+    gathers = {entry.purpose: entry.count for entry in plan.by_parameter}
+    assert plan.forward_passes == 2
+    assert gathers["inputs['reference']['layers']"] == 3 * 2  # The reference runs only once.
+
+
 def test_dpo_prefers_the_chosen_completion():
     """With no layers and one-hot embeddings, the policy favours repeating a token."""
     layers = np.zeros((1, 2, 2), np.float32)

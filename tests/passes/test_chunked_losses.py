@@ -16,7 +16,7 @@ BATCH = {"tokens": TOKENS, "mask": (np.arange(5) < np.arange(12)[:, None] // 4 *
 
 
 def losses(head, h, labels):
-    return optax.softmax_cross_entropy_with_integer_labels(h @ head, labels)
+    return optax.softmax_cross_entropy_with_integer_labels(jax.nn.relu(h @ head), labels)
 
 
 def picked(head, h, labels):
@@ -73,6 +73,9 @@ ONE_PASS = {
     "a mean of the chunks' means": lambda head, h, y, m: of_chunks(
         lambda *xs: losses(head, *xs).mean(), h, y, len(h) // 5
     ).mean(),
+    "two means in each chunk": lambda head, h, y, m: of_chunks(
+        lambda *xs: losses(head, *xs).mean() + xs[0].sum(1).mean(), h, y, len(h) // 5
+    ).mean(),
     "with a remainder": lambda head, h, y, m: lax.map(
         lambda xs: losses(head, *xs), (h, y), batch_size=7
     ).mean(where=m > 0),
@@ -93,6 +96,9 @@ TWO_PASSES = {
         *a, 8, lambda *xs: losses(*xs) * jnp.arange(8)
     ),
     "the remainder dropped": lambda *a: scanned(a[0], *(x[: len(x) // 8 * 8] for x in a[1:]), 8),
+    "a fused mean in each chunk": lambda head, h, y, m: of_chunks(
+        lambda *xs: fused(lambda *a: losses(*a).mean())(head, *xs), h, y, len(h) // 5
+    ).mean(),
     "fused, with each chunk's own mean": fused(
         lambda *a: scanned(*a, len(a[1]) // 5, lambda w, h, y: losses(w, h - h.mean(0), y))
     ),

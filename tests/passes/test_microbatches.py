@@ -455,7 +455,7 @@ def test_any_aux():
         evaluate = jaxzero.eval_step(loss, sgd(), microbatches=2, has_aux=True, **options)
         aux = [x.item() for x in evaluate(np.float32(1), X - 1).aux]
         assert (aux[:3], list(map(type, aux[:2]))) == ([False, True, 0], [bool, bool])
-        # A batch of its own has its own median and argmax. Floats are averaged, and integers summed.
+        # With weight_fn, the microbatches' medians are averaged, and their integers summed.
         assert aux[4:] == [3.5, 3 + 3] if options else aux[3:] == [3, 3.5, 7]
 
 

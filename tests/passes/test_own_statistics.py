@@ -1,4 +1,4 @@
-"""Batch norm and routing see one microbatch, where weights are applied afterwards. Nothing else does."""
+"""Only batch norm and routing see one microbatch, and only if weights are applied afterwards."""
 
 import flax.linen as nn
 import jax

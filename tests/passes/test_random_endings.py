@@ -1,4 +1,4 @@
-"""Random losses, whose last operations may do anything across rows, equal one device or are refused.
+"""Random losses, whose last operations may do anything across rows, are exact or are refused.
 
 Run as a script with a first and a last seed, it counts the outcomes.
 """
@@ -199,6 +199,7 @@ def test_a_random_ending(seed):
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 3)
     outcomes = collections.Counter()
     for seed in range(*map(int, sys.argv[1:])):
         try:

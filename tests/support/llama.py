@@ -87,7 +87,7 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     return jax.nn.dot_product_attention(q, k, v, is_causal=True)
 
 
-def _layer(p: Any, x: jax.Array, attend: Callable[..., jax.Array]) -> jax.Array:
+def layer(p: Any, x: jax.Array, attend: Callable[..., jax.Array]) -> jax.Array:
     y = normalized(x, p["norm1"])
     heads = [(y @ p[name]).reshape(*x.shape[:2], -1, HEAD_WIDTH) for name in ("q", "k", "v")]
     x = x + attend(*heads).reshape(x.shape) @ p["o"]
@@ -107,11 +107,11 @@ def loss(
         logits = (normalized(x, p["norm"]) @ p["head"]).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
 
-    layer = wrap(functools.partial(_layer, attend=attend))
+    apply = wrap(functools.partial(layer, attend=attend))
     x = wrap(lambda table, tokens: table[tokens])(params["embed"], rows[:, :-1])
     if isinstance(params["layers"], list):
         for p in params["layers"]:
-            x = layer(p, x)
+            x = apply(p, x)
     else:
-        x, _ = lax.scan(lambda x, p: (layer(p, x), None), x, params["layers"])
+        x, _ = lax.scan(lambda x, p: (apply(p, x), None), x, params["layers"])
     return wrap(head)({name: params[name] for name in ("norm", "head")}, x)

@@ -21,8 +21,9 @@ from jaxzero._ir.analysis import ancestors, is_pure
 from jaxzero._ir.graph import Block, Op, Origin, Value, constant, like
 from jaxzero._ir.rewrite import makers, rewrite, substitute, swapped, take_needed
 from jaxzero._ir.trace import emit, emit_all
-from jaxzero._passes.microbatches.calls import Analysis, value_inside
+from jaxzero._passes.microbatches.analysis import Analysis
 from jaxzero._passes.microbatches.kinds import OWN, SHARED, Factor, Kind
+from jaxzero._passes.microbatches.sealed import value_inside
 from jaxzero._passes.microbatches.ways import Way, as_way, is_kernel, local_positions, pieces
 from jaxzero._spmd.tile_rules import ways_to_tile
 
@@ -65,10 +66,10 @@ class Body:
                 self._parts[x, OWN] = twin
             else:
                 self._aliases[twin] = self._held(x)
-        for x in dict.fromkeys(x for each in self._found.adopted.values() for x in each):
-            self._scope.new += ancestors([x.whole])
-            cast = functools.partial(jnp.asarray, dtype=x.micro.dtype)
-            self._aliases[x.micro] = emit(cast, [x.whole], self._scope.new)
+        for factor in (x for each in self._found.adopted.values() for x in each):
+            self._scope.new += ancestors([factor.whole])
+            cast = functools.partial(jnp.asarray, dtype=factor.micro.dtype)
+            self._aliases[factor.micro] = emit(cast, [factor.whole], self._scope.new)
         self._visit(whole)
         arguments = [*whole.arguments, *(micro.arguments[i] for i in own), self.index]
         return self._finished(arguments, [*map(self._held, cut), *swapped(state, self._aliases)])

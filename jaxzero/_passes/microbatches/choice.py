@@ -41,7 +41,7 @@ def best_split(whole: Block, cuts: Iterator[Cut], roles: Roles, count: int) -> S
     if roles.key and first.share > _SMALL:  # A draw may shuffle the rows, as in mixup.
         with_one_key = _trial(drafted(whole, likeliest, roles, count, True, roles.key), count)
         first = with_one_key if with_one_key.share < first.share - _SMALL else first
-    # A key, a state and a statistic show which rows are together, so there the cut is no free choice.
+    # With a key, a state or a statistic, it shows which rows are in one microbatch.
     is_shown = roles.own or any(way.sees for way in first.draft.found.ways.values())
     if not first.objection and (is_shown or first.share <= _SMALL):
         return finished(first.draft, roles)
@@ -121,9 +121,9 @@ def _activations(ops: Sequence[Op], active: set[Value]) -> int:
 
 def _unroutable(routing: Op) -> str:
     return (
-        f"Each microbatch routes its own rows, with `{routing.name}` at {source_line(routing)}. The "
-        "loss or aux then reads the routed rows before they are back in their places, which has no "
-        "counterpart for the whole batch."
+        f"Each microbatch routes its own rows, with `{routing.name}` at {source_line(routing)}. "
+        "The loss or aux then reads the routed rows before they are back in their places, which "
+        "has no counterpart for the whole batch."
     )
 
 

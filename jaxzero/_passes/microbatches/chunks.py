@@ -100,8 +100,7 @@ def _reshaped(found: Propagation, op: Op, kind: Kind, by_token: bool) -> Kind | 
 
     for dim in starts(kind.dim):
         if new[dim] == old[kind.dim] and differs_only_in(dim, 1 + kind.window.is_split):
-            if kind.window.is_split or differs_only_in(dim, 1):
-                return kind.but(dim=dim)
+            return kind.but(dim=dim)
     if kind.window.is_split:
         first = kind.dim - by_token
         for dim in starts(first) if first >= 0 else ():
@@ -112,9 +111,9 @@ def _reshaped(found: Propagation, op: Op, kind: Kind, by_token: bool) -> Kind | 
                 return kind.but(dim=dim, window=kind.window._replace(is_split=False))
         return None
     for dim in starts(kind.dim):
-        if new[dim + 1 :] and new[dim] * new[dim + 1] % old[kind.dim] == 0:
-            if differs_only_in(dim, 2):
-                return kind.but(dim=dim + by_token, window=kind.window._replace(is_split=True))
+        holds_rows = new[dim + 1 :] and new[dim] * new[dim + 1] % old[kind.dim] == 0
+        if holds_rows and differs_only_in(dim, 2):
+            return kind.but(dim=dim + by_token, window=kind.window._replace(is_split=True))
     return None
 
 

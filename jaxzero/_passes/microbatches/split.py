@@ -14,8 +14,8 @@ from jaxzero._ir.rewrite import renamed, rewrite
 from jaxzero._ir.trace import emit
 from jaxzero._ir.verify import verified
 from jaxzero._passes.ahead import Ahead, dependents
+from jaxzero._passes.microbatches.analysis import Analysis
 from jaxzero._passes.microbatches.body import PART, Body
-from jaxzero._passes.microbatches.calls import Analysis
 from jaxzero._passes.microbatches.chunks import with_slices_scanned
 from jaxzero._passes.microbatches.custom_rules import with_attached_losses
 from jaxzero._passes.microbatches.facts import Facts
@@ -108,7 +108,7 @@ def analysed(
 def drafted(
     whole: Block, cut: Cut, roles: Roles, count: int, excepts: bool, shared: Collection[int] = ()
 ) -> Draft:
-    """A key or a state that the tail reads is the step's own throughout, or the two would differ."""
+    """A key or a state that the tail reads is the step's own in the body too, so they agree."""
     found, copy, micro = analysed(whole, cut, roles, count, excepts, shared)
     found.visit(copy)
     found.adopt_chunked_sums(copy, has_state=bool(roles.state))

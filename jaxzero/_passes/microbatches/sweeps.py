@@ -163,8 +163,8 @@ def _require_no_effects(block: Block) -> None:
     for op in _effects(block):
         raise InseparableError(
             "Rows meet in this loss, so microbatches need its forward pass twice. The effect "
-            f"`{op.name}` at {source_line(op)} would then happen twice too. Move it out of any loop "
-            f"or custom rule, to before the rows meet. {REMEDIES}"
+            f"`{op.name}` at {source_line(op)} would then happen twice too. Move it out of any "
+            f"loop or custom rule, to before the rows meet. {REMEDIES}"
         )
 
 

@@ -19,7 +19,7 @@ from jax.extend.core import Primitive
 from jaxzero._ir.analysis import prune
 from jaxzero._ir.graph import Block, Op, Origin, Value, like
 from jaxzero._ir.rewrite import Scan
-from jaxzero._passes.microbatches.calls import Analysis
+from jaxzero._passes.microbatches.analysis import Analysis
 from jaxzero._passes.microbatches.kinds import Kind
 
 _READ = Primitive("read")  # Stands for the value that the body gives.

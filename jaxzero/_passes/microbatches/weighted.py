@@ -11,7 +11,7 @@ from jaxzero._core.dtypes import is_trainable
 from jaxzero._ir.analysis import prune
 from jaxzero._ir.graph import Block, Op, Value
 from jaxzero._ir.rewrite import renamed
-from jaxzero._passes.microbatches.calls import Sealed
+from jaxzero._passes.microbatches.sealed import sealed
 from jaxzero._passes.microbatches.split import Cut, Roles, analysed
 from jaxzero._passes.microbatches.twins import scaled_dim
 
@@ -40,7 +40,7 @@ def weighted(whole: Block | None, cut: Cut, roles: Roles, count: int) -> Weighte
         aux = renamed(Block(micro.results[start:], [], [])).arguments
         return Weighted(micro, ["mean"] * len(aux), Block(aux, [], aux))
     outer, whole, micro = analysed(whole, cut, roles, count, excepts=False)
-    found = outer.sealed(None, whole, list(map(outer.of, whole.arguments)))[-1]
+    found = sealed(outer, None, whole, list(map(outer.of, whole.arguments)))[-1]
     differing, twins = found.differing(), found.twins.values
     totals = {
         x
