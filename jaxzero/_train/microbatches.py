@@ -36,8 +36,8 @@ def run_split(model: Model, split: Split, scale: Any) -> tuple[Leaves, list[Any]
     grads: Leaves = {}
     state = model.state
     if sweeps.first:
-        name = FIRST_PASS if sweeps.is_repeated and sweeps.main else "frozen weights"
-        _, found, state = body.run(sweeps.first, name)
+        name = FIRST_PASS if sweeps.is_repeated and sweeps.main else "forward only"
+        _, found, state = body.run(sweeps.first, name if model.wanted.needed else MAIN)
     if sweeps.main:
         scale = jnp.asarray(scale, jnp.float32)
         cotangents = [scale]

@@ -363,6 +363,20 @@ def test_rows_that_meet_in_the_loss_beside_a_masked_mean(case):
         passes_of(lambda p, batch: term(p, batch) + exact(p, batch), count)
 
 
+@pytest.mark.parametrize("rule", [lambda w, g: g.clip(-1, 1), lambda w, g: g + w / 10])
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_rule_that_changes_a_weights_gradient_sees_all_of_it(rule, is_fused):
+    weight, product = jax.custom_vjp(lambda w: w), jax.custom_vjp(jnp.dot)
+    weight.defvjp(lambda w: (w, w), lambda w, g: (rule(w, g),))
+    product.defvjp(lambda x, w: (x @ w, (x, w)), lambda s, g: (None, rule(s[1], s[0].T @ g)))
+
+    def loss(p, batch):
+        x = batch["x"][:, 0]
+        return jnp.sin(product(x, p["w"]) if is_fused else x @ weight(p["w"])).sum()
+
+    passes_of(loss, 2)
+
+
 X = np.arange(1, 9, dtype=np.float32)
 TASKS = np.array([0, 0, 0, 1, 1, 1, 1, 1])
 

@@ -12,9 +12,17 @@ batch alone gives, such as a count of tokens, is computed *ahead*.
       mean = div total count        tail: (w, mean) { return sqrt mean }
       return sqrt mean }
 
-`propagate` finds what a microbatch has of each value, with `calls` for kernels and `own` for the
-two exceptions. `body` and `tail` then build the programs, `choice` says whether they will do,
-and `sweeps` how often the body must run.
+    choice      tries the ways to cut the batch, and refuses a tail that is too large
+    split       builds the three programs for one of them, from:
+      twins, facts                the microbatch's trace, and what depends on what
+      analysis                    the `kinds` of the values, by these rules:
+        propagate, ways, pieces     primitives, branches and loops
+        calls, sealed, custom_rules kernels, `custom_vjp` and `shard_map`
+        chunks                      chunks of tokens that do not line up with the microbatches
+        own                         the two exceptions
+      tail, body, factors, parts  the programs themselves
+    sweeps      decides whether the gradient needs a second forward pass
+    weighted    stands in for all of this with `weight_fn`
 """
 
 from jaxzero._passes.microbatches.choice import REMEDIES, InseparableError, best_split

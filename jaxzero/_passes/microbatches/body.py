@@ -11,20 +11,20 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import Primitive
 
 from jaxzero._ir.analysis import ancestors, is_pure
 from jaxzero._ir.graph import Block, Op, Origin, Value, constant, like
 from jaxzero._ir.rewrite import makers, rewrite, substitute, swapped, take_needed
-from jaxzero._ir.trace import emit, emit_all
+from jaxzero._ir.trace import emit
 from jaxzero._passes.microbatches.analysis import Analysis
-from jaxzero._passes.microbatches.kinds import OWN, SHARED, Factor, Kind
-from jaxzero._passes.microbatches.sealed import value_inside
-from jaxzero._passes.microbatches.ways import Way, as_way, is_kernel, local_positions, pieces
+from jaxzero._passes.microbatches.factors import rescaled
+from jaxzero._passes.microbatches.kinds import OWN, SHARED, Kind
+from jaxzero._passes.microbatches.parts import zeros_for
+from jaxzero._passes.microbatches.pieces import in_branches, piece_of, pieces
+from jaxzero._passes.microbatches.ways import Way, as_way, is_kernel, local_positions
 from jaxzero._spmd.tile_rules import ways_to_tile
 
 PART = Primitive("part")  # The rows of its first operand that microbatch number `index` has.
@@ -160,7 +160,7 @@ class Body:
         for y, kind, (_, start) in zip(
             op.outputs, kinds, pieces(op, held, self._found.count) or (), strict=True
         ):
-            fn = functools.partial(_piece, op, y, held.dim, start)
+            fn = functools.partial(piece_of, op, y, held.dim, start)
             with op.origin.restored(on_its_mesh=True):
                 ops = self._scope.pieces.setdefault(kind.index, [])
                 self._define(y, emit(fn, [self._held(x)], ops))
@@ -193,57 +193,18 @@ class Body:
             if uses_twin:
                 self._aliases[model.outputs[i]] = y
             if uses_twin and (factors := found.factors.get(x)):
-                self._parts[x, found.of(x)] = self._rescaled(op, new, i, factors)
+                self._parts[x, found.of(x)] = rescaled(self._twins, op, new, i, factors, ops)
             else:
                 self._define(x, y)
 
-    def _rescaled(self, op: Op, call: Op, position: int, factors: Sequence[Factor]) -> Value:
-        """A result of `call`, with the whole batch's factors in place of the microbatch's."""
-        bodies, ops = self._twins.bodies, self._scope.new
-        twin, result = self._twins.ops[op], call.outputs[position]
-        whole = [value_inside(op, bodies[op], x.whole, op.inputs, ops) for x in factors]
-        own = [value_inside(twin, bodies[twin], x.micro, call.inputs, ops) for x in factors]
-
-        def rescaled(*operands: jax.Array) -> jax.Array:
-            scale, n = jnp.ones(()), len(factors)
-            for factor, ours, theirs in zip(factors, operands, operands[n:], strict=False):
-                ours, theirs = (jnp.asarray(x, scale.dtype).reshape(()) for x in (ours, theirs))
-                scale *= ours / theirs if factor.power < 0 else theirs / ours
-
-            def run() -> jax.Array:
-                return call.bind(*operands[2 * n :])[position]
-
-            def of_no_rows() -> jax.Array:
-                """0 / 0 is a term of zero, with no gradient. Any other x / 0 stays infinite."""
-                x = lax.stop_gradient(run())
-                return jnp.where(jnp.isnan(x), 0, x)
-
-            def scaled() -> jax.Array:
-                return run() * scale.astype(result.dtype)
-
-            is_constant = all(x.constant is not None for x in own)
-            return scaled() if is_constant else lax.cond(scale == 0, of_no_rows, scaled)
-
-        with call.origin.restored(on_its_mesh=True):
-            return emit(rescaled, [*own, *whole, *call.inputs], ops)
-
     def _in_own_microbatch(self, results: list[Value]) -> list[Value]:
         """Puts the work on pieces in one branch for each microbatch. The others give zeros."""
-        scope = self._scope
-        made = {index: makers(ops) for index, ops in scope.pieces.items()}
-        chosen = list(dict.fromkeys(x for x in results if any(x in ops for ops in made.values())))
-        if not chosen:
+        made = makers(op for ops in self._scope.pieces.values() for op in ops)
+        if not (wanted := list(dict.fromkeys(x for x in results if x in made))):
             return results
-        branches = []
-        for index in range(self._found.count):
-            own = made.get(index, {})
-            given = [x if x in own else None for x in chosen]
-            ops = take_needed([x for x in given if x], own)
-            zeros = emit_all(lambda: [_zeros(x) for x in chosen], [], ops)
-            branches.append(Block([], ops, [x or y for x, y in zip(given, zeros, strict=True)]))
-        outputs, origin = list(map(like, chosen)), next(iter(scope.pieces.values()))[0].origin
-        scope.new.append(Op(lax.cond_p, {}, [self.index], outputs, origin, branches))
-        return swapped(results, dict(zip(chosen, outputs, strict=True)))
+        cond = in_branches(self._scope.pieces, wanted, self.index, self._found.count)
+        self._scope.new.append(cond)
+        return swapped(results, dict(zip(wanted, cond.outputs, strict=True)))
 
     def _control_flow(self, op: Op, along: Kind) -> None:
         """One loop, branch or remat that serves all three kinds of operation."""
@@ -321,7 +282,7 @@ class Body:
         """A branch gives zeros for what is exported from another."""
         if self._homes.get(x) is self._scope:
             return self._held(x)
-        return emit(lambda: _zeros(self._smaller(x, self._found.of(x))), [], self._scope.new)
+        return emit(lambda: zeros_for(self._smaller(x, self._found.of(x))), [], self._scope.new)
 
 
 class _Port(NamedTuple):
@@ -350,18 +311,3 @@ def _without_effects(op: Op) -> Op:
     if not op.effectful:
         return op
     return rewrite(Block([], [op], []), lambda x: [dataclasses.replace(x, effectful=False)]).ops[0]
-
-
-def _zeros(x: Value) -> jax.Array:
-    return lax.full(
-        x.shape, 0, x.dtype, sharding=x.aval.sharding if any(x.aval.sharding.spec) else None
-    )
-
-
-def _piece(op: Op, result: Value, dim: int, start: int, x: jax.Array) -> jax.Array:
-    if op.name != "slice":
-        length = result.size * x.shape[dim] // x.size
-        return lax.slice_in_dim(x, start, start + length, axis=dim).reshape(result.shape)
-    starts, limits = list(op.params["start_indices"]), list(op.params["limit_indices"])
-    starts[dim], limits[dim] = start, start + limits[dim] - starts[dim]
-    return lax.slice(x, starts, limits, op.params["strides"])

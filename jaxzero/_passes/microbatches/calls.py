@@ -9,7 +9,7 @@ import abc
 from collections.abc import Mapping, Sequence
 
 from jaxzero._ir.graph import Op, Value
-from jaxzero._passes.microbatches.custom_rules import mixes_rows_backward
+from jaxzero._passes.microbatches.custom_rules import needs_all_rows_backward
 from jaxzero._passes.microbatches.facts import Facts
 from jaxzero._passes.microbatches.kinds import OWN, SHARED, TAIL, Kind, rows
 from jaxzero._passes.microbatches.own import with_exceptions
@@ -37,6 +37,10 @@ class WithCalls(Propagation, abc.ABC):
 
     def operation(self, op: Op) -> list[Kind]:
         kinds = (is_kernel(op) and self._call(op)) or super().operation(op)
+        is_on_weights = is_kernel(op) and self.facts.of_batch.isdisjoint(op.inputs)
+        if is_on_weights and needs_all_rows_backward(op, [SHARED] * len(op.inputs), self.facts):
+            self.ways.pop(op, None)
+            return [TAIL] * len(op.outputs)
         return with_exceptions(self, op, kinds) if self.excepts else kinds
 
     def control_flow(self, op: Op) -> list[Kind]:
@@ -50,7 +54,7 @@ class WithCalls(Propagation, abc.ABC):
         first = next(kind for kind in operands if kind.role == "rows")
         if is_visible:
             kinds, sees = self.look_inside(op, [kind.but(runs=1) for kind in operands])
-            if not sees and mixes_rows_backward(op, operands, self.facts):
+            if not sees and needs_all_rows_backward(op, operands, self.facts):
                 return None
         elif self.can_run_whole(op) or first.window:
             return None

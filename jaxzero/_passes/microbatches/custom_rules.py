@@ -11,10 +11,11 @@ from jax import lax
 from jaxzero._core.dtypes import is_trainable
 from jaxzero._ir.analysis import every_op, is_zero, origins, prune
 from jaxzero._ir.evaluate import evaluate
-from jaxzero._ir.graph import REDUCTIONS, REMAT, Block, Op, Value, constant, like
+from jaxzero._ir.graph import ELEMENTWISE, REDUCTIONS, REMAT, Block, Op, Value, constant, like
 from jaxzero._ir.rewrite import Scan
 from jaxzero._ir.trace import called_body, emit, trace_model
 from jaxzero._passes.ahead import dependents
+from jaxzero._passes.linear import addends
 from jaxzero._passes.microbatches.facts import Facts
 from jaxzero._passes.microbatches.kinds import Kind
 from jaxzero._passes.rows import find_rows, summed_rows
@@ -22,30 +23,43 @@ from jaxzero._passes.rows import find_rows, summed_rows
 _CUSTOM = ("call_hi_primitive", "custom_vjp_call")
 
 
-def mixes_rows_backward(call: Op, operands: Sequence[Kind], facts: Facts) -> bool:
-    """Whether a row's gradient depends on a reduction over all rows, as in clipping by norm."""
+def needs_all_rows_backward(call: Op, operands: Sequence[Kind], facts: Facts) -> bool:
+    """Whether the microbatches' backward passes would not add up to the whole batch's.
+
+    They would not if a row's gradient depends on a sum over all rows, as in clipping by norm, or if
+    a weight's gradient is not linear in such sums, as in clipping that gradient.
+    """
     dims = {i: kind.dim for i, kind in enumerate(operands) if kind.role == "rows"}
-    trained = _trained(call, facts.of_weights & facts.to_loss)
-    if call.name not in _CUSTOM or not (positions := [i for i in trained if i in dims]):
+    is_custom = call.name in _CUSTOM and not facts.to_loss.isdisjoint(call.outputs)
+    if not (is_custom and (trained := _trained(call, facts.of_weights))):
         return False
-    block = _pull_back(call, positions)
+    block = _pull_back(call, trained)
     given = {block.arguments[i]: dim for i, dim in dims.items()}
-    lengths = {x.shape[dim] for x, dim in given.items()}
-    for x in block.arguments[len(call.inputs) :]:
+    lengths, cotangents = {x.shape[d] for x, d in given.items()}, block.arguments[len(operands) :]
+    for x in cotangents:
         given.update((x, dim) for dim in reversed(range(len(x.shape))) if x.shape[dim] in lengths)
-    rows = find_rows(block, given, (), 1)
+    rows, ops = find_rows(block, given, (), 1), [op for op in every_op(block) if not op.blocks]
 
     def reduces(op: Op) -> bool:
         if op.name in REDUCTIONS:
             return rows.get(op.inputs[0]) in op.params["axes"]
-        return not op.blocks and summed_rows(op, rows) is not None
+        return summed_rows(op, rows) is not None
 
     # A count, as of a mean's tokens, depends on neither the weights nor the cotangents.
-    live = dependents(
-        block, [block.arguments[i] for i in trained] + block.arguments[len(operands) :]
-    )
-    totals = [x for op in every_op(block) if reduces(op) for x in op.outputs if x in live]
-    return not dependents(block, totals).isdisjoint(block.results)
+    live = dependents(block, [block.arguments[i] for i in trained] + cotangents)
+    sums = [x for op in ops if reduces(op) for x in op.outputs if x in live]
+    totals, of_rows = dependents(block, sums if dims else cotangents), dependents(block, given)
+
+    def is_curved(op: Op) -> bool:
+        read = [i for i, x in enumerate(op.inputs) if x in totals]
+        if not read or op.name not in ELEMENTWISE | REDUCTIONS or op.name == "optimization_barrier":
+            return False
+        linear = read[:1] if op.name == "mul" else addends(op)
+        others = (op.inputs[i] for i in linear if i not in read)
+        return not ({*read} <= {*linear} and all(x in of_rows or is_zero(x) for x in others))
+
+    by_row = (x for i, x in zip(trained, block.results, strict=True) if i in dims)
+    return not totals.isdisjoint(by_row) or any(map(is_curved, ops))
 
 
 def with_attached_losses(block: Block, weights: Collection[Value]) -> Block:

@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec as P
 from jaxzero._core.dtypes import at_least_float32
 from jaxzero._core.mapping import unsharded_along
 from jaxzero._core.sharding import replace_at
+from jaxzero._ir.graph import Value
 from jaxzero._passes.microbatches.kinds import Kind
 
 
@@ -41,3 +42,8 @@ def combined(stack: jax.Array, kind: Kind) -> jax.Array:
     )
     x = jnp.moveaxis(by_run, 0, dim + 1).reshape(replace_at(tuple(shape), dim, count * shape[dim]))
     return jax.reshard(x, typed.update(spec=P(*typed.spec[1:]))) if any(typed.spec) else x
+
+
+def zeros_for(x: Value) -> jax.Array:
+    sharding = x.aval.sharding if any(x.aval.sharding.spec) else None
+    return lax.full(x.shape, 0, x.dtype, sharding=sharding)

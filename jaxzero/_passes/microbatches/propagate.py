@@ -13,8 +13,9 @@ from jaxzero._ir.trace import ANY_ROW
 from jaxzero._passes.linear import PRODUCTS, RESHAPES, addends
 from jaxzero._passes.microbatches.facts import Facts
 from jaxzero._passes.microbatches.kinds import EACH, OWN, SHARED, TAIL, Factor, Kind, joined, rows
+from jaxzero._passes.microbatches.pieces import pieces
 from jaxzero._passes.microbatches.twins import Twins
-from jaxzero._passes.microbatches.ways import Way, is_kernel, pieces, way_through
+from jaxzero._passes.microbatches.ways import Way, is_kernel, way_through
 
 # A draw for each row takes its shape from the batch, and nothing else.
 _DRAWS = {"random_bits", "random_split"}

@@ -12,14 +12,11 @@ The body then multiplies the twin's result by `own count / whole count`.
 import collections
 import math
 from collections.abc import Sequence
-from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from jaxzero._comm.collectives import Combine
-from jaxzero._core.compat import manual_axes_of
 from jaxzero._core.sharding import names_in
 from jaxzero._ir.analysis import (
     ancestors,
@@ -29,16 +26,14 @@ from jaxzero._ir.analysis import (
     host_copy,
     is_known,
     is_zero,
-    prune,
     varying,
 )
-from jaxzero._ir.evaluate import evaluate
-from jaxzero._ir.graph import REMAT, Block, Op, Value, constant
-from jaxzero._ir.trace import emit
+from jaxzero._ir.graph import REMAT, Block, Op, Value
 from jaxzero._passes.denominator import recipe
 from jaxzero._passes.linear import PRODUCTS, RESHAPES, addends, uncast
 from jaxzero._passes.microbatches.calls import WithCalls
 from jaxzero._passes.microbatches.chunks import regrouping, zero_on_padding
+from jaxzero._passes.microbatches.factors import value_inside
 from jaxzero._passes.microbatches.facts import reach
 from jaxzero._passes.microbatches.kinds import OWN, SHARED, TAIL, Factor, Kind
 from jaxzero._passes.microbatches.ways import Way
@@ -326,29 +321,3 @@ def _is_alike(x: Value, twin: Value) -> bool:
     return np.array_equal(ours, theirs, equal_nan=True) and (
         x.shape == twin.shape or len(ours) == 1
     )
-
-
-def value_inside(
-    call: Op, body: Block, x: Value, operands: Sequence[Value], ops: list[Op]
-) -> Value:
-    """Adds to `ops` what computes the scalar `x` of the call's `body`, from these `operands`."""
-    if x.constant is not None:
-        return constant(host_copy(x))
-    needed = prune(Block([], ancestors([x]), [x]))
-    used = [i for i, argument in enumerate(body.arguments) if argument in needed.reads]
-
-    def run(*arrays: Any) -> Any:
-        block = Block([body.arguments[i] for i in used], needed.ops, [x])
-        return evaluate(block, arrays)[0].reshape(())
-
-    if call.name == "shard_map":
-        run = jax.shard_map(
-            run,
-            mesh=call.params["mesh"],
-            in_specs=tuple(call.params["in_specs"][i] for i in used),
-            out_specs=P(),
-            axis_names=manual_axes_of(call.params),
-            check_vma=call.params["check_vma"],
-        )
-    with call.origin.restored(on_its_mesh=True):
-        return emit(run, [operands[i] for i in used], ops)

@@ -76,7 +76,7 @@ def way_through(op: Op, at: int, kind: Kind, count: int) -> Way | None:
     if kind.window:
         return None
     if op.name == "concatenate":
-        return _concatenate(op, _run_length(op.inputs[at], kind, count), kind, count)
+        return _concatenate(op, run_length(op.inputs[at], kind, count), kind, count)
     if op.name in ("slice", "split") and at == 0:
         return (_slice if op.name == "slice" else _split)(op, kind, count)
     return None
@@ -91,7 +91,7 @@ def as_way(local: Local, kind: Kind) -> Way:
     return Way(operands, kind.but(dim=local.out_dim), local.params)
 
 
-def _run_length(x: Value, kind: Kind, count: int) -> int:
+def run_length(x: Value, kind: Kind, count: int) -> int:
     """How many consecutive positions belong to one microbatch."""
     return x.shape[kind.dim] // (kind.runs * count)
 
@@ -129,7 +129,7 @@ def _split(op: Op, kind: Kind, count: int) -> Way | None:
 
 def _slice(op: Op, kind: Kind, count: int) -> Way | None:
     """Of whole runs through the microbatches, or of every n-th row, as `x[1::2]` is."""
-    (x,), (y,), dim, run = op.inputs, op.outputs, kind.dim, _run_length(op.inputs[0], kind, count)
+    (x,), (y,), dim, run = op.inputs, op.outputs, kind.dim, run_length(op.inputs[0], kind, count)
     starts, limits = op.params["start_indices"], op.params["limit_indices"]
     stride = op.params["strides"][dim] if op.params["strides"] else 1
     skipped, first = divmod(starts[dim], run * count)
@@ -157,7 +157,7 @@ def _by_position(op: Op, kind: Kind, count: int) -> Way | None:
     source, positions = _column(indices, column := indexed.index(kind.dim))
     if positions is None or positions.min() < 0 or positions.max() >= x.shape[kind.dim]:
         return None
-    owners = positions // _run_length(x, kind, count) % count
+    owners = positions // run_length(x, kind, count) % count
     points = [dim for dim in range(len(windows.shape)) if dim not in window_dims]
     for dim, length in enumerate(owners.shape):
         run, rest = divmod(length, kind.runs * count)
@@ -180,27 +180,10 @@ def _column(indices: Value, column: int) -> tuple[Value, np.ndarray | None]:
 
 def local_positions(indices: jax.Array, column: int, x: Value, kind: Kind, count: int) -> jax.Array:
     """`indices` into all of `x`, as indices into a microbatch's rows of it."""
-    run = _run_length(x, kind, count)
+    run = run_length(x, kind, count)
     local = indices // (run * count) * run + indices % run
     is_column = np.arange(indices.shape[-1]) == column
     return jax.numpy.where(is_column.reshape(*[1] * (indices.ndim - 1), -1), local, indices)
-
-
-def pieces(op: Op, kind: Kind, count: int) -> list[tuple[int, int]] | None:
-    """If each result of `op` is cut from one microbatch's rows: which one, and from where in it."""
-    dim, run = kind.dim, _run_length(op.inputs[0], kind, count)
-    if kind.runs > 1 or not all(x.size for x in op.outputs):
-        return None
-    if op.name == "slice":
-        bounds = [(op.params["start_indices"][dim], op.params["limit_indices"][dim])]
-    elif op.name in ("split", "unstack") and op.params["axis"] == dim:
-        ends = np.cumsum(op.params.get("sizes", [1] * len(op.outputs))).tolist()
-        bounds = list(zip([0, *ends], ends, strict=False))
-    else:
-        return None
-    if any(start // run != (end - 1) // run for start, end in bounds):
-        return None
-    return [divmod(start, run) for start, _ in bounds]
 
 
 def _scatter_add(site: Site, dims: list[Dim]) -> Local | None:
