@@ -20,6 +20,10 @@ Rules = Mapping[Primitive, Callable[[Op, list[Any]], list[Any]]]
 
 def as_traced(op: Op, inputs: list[Any], bodies: list[Body], on_its_mesh: bool = True) -> list[Any]:
     with op.origin.restored(on_its_mesh):
+        if op.name == "custom_vjp_call":  # Its rules may index a constant by a traced value.
+            inputs = [
+                jax.numpy.asarray(x) if isinstance(x, np.ndarray) and x.ndim else x for x in inputs
+            ]
         return control_flow(op, inputs, bodies) if bodies else op.bind(*inputs)
 
 

@@ -76,6 +76,13 @@ ONE_PASS = {
     "two means in each chunk": lambda head, h, y, m: of_chunks(
         lambda *xs: losses(head, *xs).mean() + xs[0].sum(1).mean(), h, y, len(h) // 5
     ).mean(),
+    "in uneven parts": lambda head, h, y, m: (
+        sum(
+            losses(head, *xs).sum()
+            for xs in zip(*(jnp.array_split(x, 7) for x in (h, y)), strict=True)
+        )
+        / len(h)
+    ),
     "with a remainder": lambda head, h, y, m: lax.map(
         lambda xs: losses(head, *xs), (h, y), batch_size=7
     ).mean(where=m > 0),
@@ -94,6 +101,19 @@ TWO_PASSES = {
     ).mean(),
     "a weight by position in the chunk": lambda *a: scanned(
         *a, 8, lambda *xs: losses(*xs) * jnp.arange(8)
+    ),
+    "padding that counts in a microbatch only": lambda head, h, y, m: (
+        of_chunks(lambda *xs: losses(head, *xs).sum(), h, y, 6).sum() / 60
+    ),
+    "another loss for each part": lambda head, h, y, m: jnp.concatenate(
+        [losses(head, h[:7], y[:7]), 2 * losses(head, h[7:], y[7:])]
+    ).mean(),
+    "another weight for each part": lambda head, h, y, m: (
+        sum(
+            (i + 1) * losses(head, *xs).sum()
+            for i, xs in enumerate(zip(*(jnp.array_split(x, 7) for x in (h, y)), strict=True))
+        )
+        / 99
     ),
     "the remainder dropped": lambda *a: scanned(a[0], *(x[: len(x) // 8 * 8] for x in a[1:]), 8),
     "a fused mean in each chunk": lambda head, h, y, m: of_chunks(

@@ -310,6 +310,14 @@ def clipped(x):
 clipped.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
 
 
+@jax.custom_vjp
+def penalized(x):
+    return x
+
+
+penalized.defvjp(lambda x: (x, x), lambda x, g: (g + x / len(x),))
+
+
 def pairs(p, x):
     return jnp.tanh(tokens(p, x) @ tokens(p, x).T / 9)
 
@@ -337,6 +345,7 @@ ACROSS_ROWS = {
     "a balance in scanned layers": lambda p, x, m, r: balanced(p, x, m),
     "nanmean": lambda p, x, m, r: jnp.nanmean(jnp.where(m > 0, tokens(p, x), jnp.nan)),
     "a cap": lambda p, x, m, r: jnp.minimum(masked(p, x, m), 1e6),
+    "a backward pass that counts rows": lambda p, x, m, r: penalized(tokens(p, x)).mean(),
     "a maximum with ties": lambda p, x, m, r: (tokens(p, x) * 0 + p["s"] * m).max(),
     "uneven chunks": lambda p, x, m, r: (
         sum(part.sum() for part in jnp.array_split((tokens(p, x) * m).ravel(), 7)) / m.sum()
@@ -482,6 +491,37 @@ def test_weight_fn_decides_the_means_and_leaves_the_other_aux():
     batch = np.float32([1, 1, 5, 5]), np.array([3, 0, 1, 0])
     metrics, w = one_step(sgd(mesh_of(2)), loss, np.float32(1), batch, options=options)
     assert (metrics.loss, w, metrics.aux) == (2, -1, (2, 12, 5))
+
+
+@pytest.mark.parametrize("count", [2, 8])
+def test_weight_fn_sums_and_joins_the_aux_of_any_model(count):
+    def each(p, x):
+        return jax.nn.logsumexp(pairs(p, x), 1)
+
+    def loss(p, x):
+        y = each(p, x)
+        return y.mean(), (y.sum(), y.max(), (y > 9).any(), y, (y * y / y.sum()).sum())
+
+    evaluate = jaxzero.eval_step(
+        loss, sgd(mesh_of(1)), microbatches=count, has_aux=True, weight_fn=len
+    )
+    parts = np.stack([each(PARAMS, x) for x in np.split(BATCH["x"], count)])
+    y, mean = parts.ravel(), ((parts**2).sum(1) / parts.sum(1)).mean()
+    assert_close(evaluate(PARAMS, BATCH["x"]).aux, (y.sum(), y.max(), np.False_, y, mean))
+
+
+def test_keys_for_each_row_are_the_microbatchs():
+    def loss(p, x, key):
+        noise = jax.vmap(jax.random.normal)(jax.random.split(key, len(x) + 1)[1:])
+        return (tokens(p, x).sum(1) * noise).mean()
+
+    def reference(p, x, key):
+        halves = enumerate(jnp.split(x, 2))
+        return sum(loss(p, half, jax.random.fold_in(key, i)) for i, half in halves) / 2
+
+    key, options = jax.random.key(0), {"microbatches": 2}
+    metrics, masters = one_step(sgd(), loss, PARAMS, BATCH["x"], key, options=options)
+    assert_close((metrics.loss, masters), on_one_device(reference, PARAMS, BATCH["x"], key))
 
 
 WEIGHTS = {

@@ -140,6 +140,43 @@ def test_running_statistics_pass_through_the_microbatches_once(ends_in_pairs):
     assert_close(((metrics.loss, metrics.model_state), masters), expected, 2e-4)
 
 
+def probed(p, z):
+    """Neither a probe nor a metric makes the statistic one that the model's weights follow."""
+    z = (z - z.mean(0)) / z.std(0)
+    return ((z.T @ z / len(z)) ** 2).sum() + jnp.sin(lax.stop_gradient(z) @ p["w"][1]).mean()
+
+
+NEITHER = {
+    "a probe": probed,
+    "a sum that is no mean": lambda p, z: jnp.sin((z - z.sum(0) / 24) @ p["w"][1]).mean(),
+    "the hardest row": lambda p, z: jnp.sin((z - z[z.sum(1).argmax()]) @ p["w"][1]).mean(),
+    "ranks": lambda p, z: (
+        jnp.sin(z[jnp.argsort(z[:, 0])] @ p["w"][1])[:, 0] @ jnp.linspace(0, 1, len(z))
+    ),
+}
+
+
+@pytest.mark.parametrize("case", NEITHER)
+def test_what_is_neither_batch_norm_nor_routing_is_the_whole_batchs(case):
+    def loss(p, x):
+        h, _ = lax.scan(lambda h, _: (jnp.tanh(h @ p["w"][0]) + h, None), x, length=6)
+        return NEITHER[case](p, h.reshape(-1, WIDTH) / 6)
+
+    metrics, masters = one_step(sgd(), loss, PARAMS, X, options={"microbatches": 2})
+    assert_close((metrics.loss, masters), on_one_device(loss, PARAMS, X), 2e-4)
+
+
+def test_a_microbatch_that_is_all_padding_adds_nothing_to_a_masked_batch_norm():
+    def loss(p, batch):
+        h, mask = batch[0] @ p["w"][0], batch[1][:, None, None]
+        mean = (h * mask).sum(0) / mask.sum()
+        return (jnp.sin((h - mean) @ p["w"][1]) * mask).sum() / mask.sum()
+
+    batch = X, np.float32([1, 1, 0, 1, 0, 0, 0, 0])
+    metrics, masters = one_step(sgd(), loss, PARAMS, batch, options={"microbatches": 2})
+    assert_close((metrics.loss, masters), on_one_device(loss, PARAMS, batch))
+
+
 def flat_attention(p, x):
     h = x.reshape(-1, WIDTH) @ p["w"][0]
     for w in (*p["w"], *p["up"][0]):

@@ -97,6 +97,8 @@ def along(rng, y, p, batch):
         ],
         lambda: lax.scan(lambda c, x: (c + jnp.sin(x).sum(), None), 0.0, first)[0],
         lambda: lax.map(lambda x: jnp.sin(x).mean(), first, batch_size=rng.choice([None, 2, 5])),
+        lambda: jnp.concatenate([jnp.sin(part(None, n // 2)), part(n // 2)], axis),
+        lambda: sum(i * x.sum(axis) for i, x in enumerate(jnp.array_split(y, min(n, parts), axis))),
         in_chunks,
         in_slices,
     ]

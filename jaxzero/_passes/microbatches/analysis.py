@@ -11,7 +11,7 @@ from jaxzero._passes.microbatches.sealed import look_inside, sealed
 from jaxzero._passes.microbatches.twins import Twins
 from jaxzero._passes.microbatches.ways import Way
 
-_REGROUPING = ("pad", "reshape", "slice")
+_REGROUPING = ("pad", "reshape", "slice", "split")
 
 
 class Analysis(WithCalls):
@@ -40,7 +40,8 @@ class Analysis(WithCalls):
     def adopt_chunked_sums(self, block: Block, has_state: bool) -> None:
         """Visits the loss again, if it has sums over chunks that only their twins can take."""
         late = [op for op in every_op(block) if any(self.of(x).role == "tail" for x in op.outputs)]
-        if not any(op.name in _REGROUPING and self.of(op.inputs[0]).role == "rows" for op in late):
+        cuts = (op for op in every_op(block) if op.name in _REGROUPING and op not in self.ways)
+        if not (late and any(self.of(op.inputs[0]).role == "rows" for op in cuts)):
             return
         insides = sealed(self, None, block, list(map(self.of, block.arguments)))
         differing = set[Value]().union(*(inside.differing() for inside in insides))

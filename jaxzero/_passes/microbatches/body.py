@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Primitive
 
 from jaxzero._ir.analysis import ancestors, is_pure
@@ -22,6 +23,7 @@ from jaxzero._ir.trace import emit
 from jaxzero._passes.microbatches.analysis import Analysis
 from jaxzero._passes.microbatches.factors import rescaled
 from jaxzero._passes.microbatches.kinds import OWN, SHARED, Kind
+from jaxzero._passes.microbatches.own import divides_by_count
 from jaxzero._passes.microbatches.parts import zeros_for
 from jaxzero._passes.microbatches.pieces import in_branches, piece_of, pieces
 from jaxzero._passes.microbatches.ways import Way, as_way, is_kernel, local_positions
@@ -35,7 +37,7 @@ class _Scope:
     """The operations that one block of the body may draw on. Only those that it needs are kept."""
 
     def __init__(self, whole: Sequence[Op], micro: Sequence[Op]) -> None:
-        self.whole, self.micro, self.new = whole, micro, list[Op]()
+        self.whole, self.micro, self.new = whole, list(micro), list[Op]()
         self.pieces: dict[int, list[Op]] = {}
 
 
@@ -146,8 +148,20 @@ class Body:
                 self._control_flow(op, way.result)
             else:
                 self._operation(op, kinds)
+            if op.name == "div" and op in self._twins.ops and divides_by_count(self._found, op):
+                self._guard(self._twins.ops[op])
             for x in filter(self._found.adopted.__contains__, op.outputs):
                 self._parts[x, self._found.of(x)] = self._twins.values[x]
+
+    def _guard(self, mean: Op) -> None:
+        """A microbatch that is all padding has a masked mean of zero, and not of NaN."""
+        if mean.inputs[1].constant is None and mean.outputs[0] not in self._aliases:
+            with mean.origin.restored(on_its_mesh=True):
+                self._aliases[mean.outputs[0]] = emit(
+                    lambda total, count: lax.div(total, count + (count == 0).astype(count.dtype)),
+                    mean.inputs,
+                    self._scope.micro,
+                )
 
     def _without_a_way(self, op: Op, kinds: list[Kind]) -> None:
         """It is computed whole and then cut, or it cuts pieces from rows."""

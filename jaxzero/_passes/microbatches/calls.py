@@ -9,7 +9,7 @@ import abc
 from collections.abc import Mapping, Sequence
 
 from jaxzero._ir.graph import Op, Value
-from jaxzero._passes.microbatches.custom_rules import needs_all_rows_backward
+from jaxzero._passes.microbatches.custom_rules import counts_rows_backward, needs_all_rows_backward
 from jaxzero._passes.microbatches.facts import Facts
 from jaxzero._passes.microbatches.kinds import OWN, SHARED, TAIL, Kind, rows
 from jaxzero._passes.microbatches.own import with_exceptions
@@ -55,6 +55,9 @@ class WithCalls(Propagation, abc.ABC):
         if is_visible:
             kinds, sees = self.look_inside(op, [kind.but(runs=1) for kind in operands])
             if not sees and needs_all_rows_backward(op, operands, self.facts):
+                return None
+            is_a_mean = sees or any(kind.factors for kind in kinds)
+            if not is_a_mean and counts_rows_backward(op, self.twins.ops[op], self.facts):
                 return None
         elif self.can_run_whole(op) or first.window:
             return None

@@ -79,7 +79,7 @@ def _trial(draft: Draft, count: int) -> _Trial:
     meetings = [op for op in every_op(draft.whole) if _is_meeting(draft, op, in_tail)]
     layers = [op for op in facts.applications if op.outputs[0] in in_tail]
     layers = [op for op in layers if found.twins.scaled_dim(op.outputs[0]) is not None]
-    before_layers = facts.before(x for op in layers for x in op.inputs)
+    before_layers = facts.before(x for op in layers for x in op.inputs) & facts.to_weights_on_rows
     early = [op for op in meetings if not before_layers.isdisjoint(op.outputs)]
     is_mixed = any(x in facts.of_weights for op in early for x in op.inputs + op.captures)
     if share <= _LARGEST or (held < _NEGLIGIBLE and not is_mixed):

@@ -9,25 +9,27 @@ matter which tokens share a chunk. So the rows are followed twice: along the chu
 tokens of a chunk. A result counts only if both find it a term, or rows. Padding must add zero.
 """
 
-import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from jax import lax
 
-from jaxzero._ir.analysis import every_op, host_copy, is_known, known_integers
-from jaxzero._ir.graph import Block, Op, Value, like
-from jaxzero._ir.rewrite import Scan, rewrite
-from jaxzero._ir.trace import emit
+from jaxzero._ir.analysis import every_op, host_copy, identity, is_known, is_zero
+from jaxzero._ir.graph import Block, Op, Value
+from jaxzero._ir.source import source_line
 from jaxzero._passes.linear import RESHAPES, uncast
-from jaxzero._passes.microbatches.kinds import SHARED, Kind, Window
+from jaxzero._passes.microbatches.kinds import SHARED, Kind, Window, rows
 from jaxzero._passes.microbatches.propagate import Propagation
-from jaxzero._passes.microbatches.ways import Way, way_through
+from jaxzero._passes.microbatches.ways import Way, is_kernel, way_through
 
 _ALL = Window(Fraction(0), Fraction(1))
+_SUMS = ("dot_general", "reduce_sum")
+_VIEWS = RESHAPES - {"stop_gradient", "transpose"}
+_TELLING = ("axes", "axis", "dimension_numbers", "new_dtype", "permutation", "start_indices", "y")
 _ON_PADDING: dict[str, Any] = {
     **dict.fromkeys([*RESHAPES, "convert_element_type"], lambda x: x),
     **{name: getattr(np, full) for name, full in [("eq", "equal"), ("ne", "not_equal")]},
@@ -67,7 +69,9 @@ def _moved(op: Op, kind: Kind, start: int, stop: int) -> Kind | None:
 def _padded(found: Propagation, op: Op, kind: Kind, by_token: bool) -> Kind | None:
     low, high, interior = op.params["padding_config"][kind.dim]
     is_at_end = not (low or interior) and high >= 0 and found.of(op.inputs[1]) == SHARED
-    length = op.outputs[0].shape[kind.dim]
+    # The twin may be padded where the whole batch happens to need none.
+    has_padding = found.twins.ops[op].params["padding_config"][kind.dim][1] > 0
+    length = op.inputs[0].shape[kind.dim] + (high or has_padding)
     return _moved(op, kind, 0, length) if is_at_end and kind.window == _ALL else None
 
 
@@ -83,7 +87,8 @@ def _joined(found: Propagation, op: Op, kind: Kind, by_token: bool) -> Kind | No
         if not other.window or other != kind.but(window=Window(stop, other.window.stop)):
             return None
         stop = other.window.stop
-    return kind.but(window=Window(Fraction(0), stop))
+    is_alike = len(_treatments(found, op.inputs)) == 1
+    return kind.but(window=Window(Fraction(0), stop)) if is_alike else None
 
 
 def _reshaped(found: Propagation, op: Op, kind: Kind, by_token: bool) -> Kind | None:
@@ -117,7 +122,78 @@ def _reshaped(found: Propagation, op: Op, kind: Kind, by_token: bool) -> Kind | 
     return None
 
 
-def zero_on_padding(block: Block) -> set[Value]:
+def split_apart(found: Propagation, op: Op) -> list[Kind] | None:
+    """The kinds of the parts, if `op` splits rows at other places than its twin does."""
+    if op.name != "split" or op not in found.twins.ops:
+        return None
+    kind = found.of(op.inputs[0])
+    if kind.but(factors=()) != rows(op.params["axis"]):
+        return None
+    ends = [
+        Fraction(int(end), op.inputs[0].shape[kind.dim]) for end in np.cumsum(op.params["sizes"])
+    ]
+    return [kind.but(window=Window(*each)) for each in itertools.pairwise([Fraction(0), *ends])]
+
+
+def as_term(found: Propagation, op: Op, kind: Kind, block: Block, by_token: bool) -> Kind | None:
+    """The `kind` of a sum, with its window if it lacks some rows. Padding must add zero."""
+    held = {x: window for x in op.inputs if (window := found.of(x).window)}
+    if not held:
+        return kind
+    first, *others = sorted(set(held.values()))
+    if any(found.of(x).role == "term" and x not in held for x in op.inputs):
+        return None
+    if others:  # The sums of two neighbouring parts.
+        is_joined = op.name == "add" and first.stop == others[0].start
+        if not (is_joined and len(_treatments(found, op.inputs)) == 1):
+            return None
+        first = Window(first.start, others[0].stop)
+    is_padded = first.stop > 1 and (by_token or not first.is_split)
+    if is_padded and (op.name not in _SUMS or _zero_on_padding(block).isdisjoint(held)):
+        return None
+    return kind if first.start == 0 and first.stop >= 1 else kind.but(window=Window(*first[:2]))
+
+
+def _treatments(found: Propagation, parts: Sequence[Value]) -> set[Hashable]:
+    """What has been done to each of the `parts` since it was cut from the rows.
+
+    A microbatch cuts its rows elsewhere, so it must be the same for all.
+    """
+    numbers: dict[Hashable, int] = {}
+    stacks: dict[Value, Value] = {}
+
+    @functools.cache
+    def of(x: Value) -> Hashable:
+        op, kind = x.source, found.of(x)
+        if op is None:
+            return of(stacks[x]) if x in stacks else identity(x)
+        if op.name == "scan":
+            stacks.update(zip(op.blocks[0].arguments, op.inputs, strict=True))
+        if len(op.blocks) == 1:
+            return of(op.blocks[0].results[op.outputs.index(x)])
+        cut = [y for y in op.inputs if found.of(y).role in ("each", "rows", "term")]
+        if kind.window and op.name in ("slice", "split") and not found.of(op.inputs[0]).window:
+            return op.inputs[0]
+        if op.name in _VIEWS or (op.name == "add" and kind.role == "term" and _is_running(op, cut)):
+            return of(cut[-1] if cut else op.inputs[0])
+        params = {name: x for name, x in op.params.items() if name in _TELLING}
+        where = source_line(op) if is_kernel(op) or op.blocks else ""
+        recipe = (
+            op.name,
+            repr(params),
+            where,
+            op.outputs.index(x),
+            *map(of, op.inputs + op.captures),
+        )
+        return numbers.setdefault(recipe, len(numbers))
+
+    def _is_running(add: Op, terms: list[Value]) -> bool:
+        return len({found.of(x).window for x in terms}) == 2 or any(map(is_zero, add.inputs))
+
+    return set(map(of, parts))
+
+
+def _zero_on_padding(block: Block) -> set[Value]:
     """The values that are zero wherever the arrays that they come from were padded."""
     known: dict[Value, Any] = {}
 
@@ -139,44 +215,3 @@ def zero_on_padding(block: Block) -> set[Value]:
         elif op.name in _ON_PADDING and all(x is not None for x in given):
             known[op.outputs[0]] = _ON_PADDING[op.name](*given)
     return {x for x, value in known.items() if value is not None and not value}
-
-
-def with_slices_scanned(block: Block, of_batch: Collection[Value]) -> Block:
-    """A loop that takes consecutive slices of rows by its counter is made to scan over them."""
-
-    def rule(op: Op) -> list[Op]:
-        if op.name != "scan":
-            return [op]
-        scan, before, outside = Scan(op), list[Op](), set(op.captures) & set(of_batch)
-
-        def of_slice(inner: Op) -> list[Op]:
-            if inner.name != "dynamic_slice" or inner.inputs[0] not in outside:
-                return [inner]
-            (x, start, *_), (y,) = inner.inputs, inner.outputs
-            if x.shape != (scan.length * y.shape[0], *y.shape[1:]) or op.params["reverse"]:
-                return [inner]
-            starts = (known_integers(start, _counters(scan, i)) for i in range(scan.length))
-            if not all(at == i * y.shape[0] for i, at in enumerate(starts)):
-                return [inner]
-            with inner.origin.restored(on_its_mesh=True):
-                stack = emit(lambda x: lax.reshape(x, (scan.length, *y.shape)), [x], before)
-            new = scan.slice_of(stack, like(y))
-            return [dataclasses.replace(inner, primitive=lax.copy_p, params={}, inputs=[new])]
-
-        scan.ops = rewrite(Block([], scan.ops, []), of_slice).ops
-        return [*before, scan.assembled()] if before else [op]
-
-    return rewrite(block, rule)
-
-
-def _counters(scan: Scan, iteration: int) -> dict[Value, np.ndarray]:
-    """The arguments of the loop's body that are known integers, in that iteration."""
-    stacks = {x: known_integers(y) for x, y in scan.slices.items() if len(y.shape) == 1}
-    found = {x: stack[iteration] for x, stack in stacks.items() if stack is not None}
-    for initial, argument, result, _ in scan.carries:
-        op = result.source
-        if op and op.name == "add" and op.inputs[0] is argument and not argument.shape:
-            first, step = known_integers(initial), known_integers(op.inputs[1])
-            if first is not None and step is not None:
-                found[argument] = first + iteration * step
-    return found

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxzero._core.dtypes import is_trainable
-from jaxzero._ir.analysis import every_op, is_zero, origins, prune
+from jaxzero._ir.analysis import every_op, host_copy, is_known, is_zero, origins, prune
 from jaxzero._ir.evaluate import evaluate
 from jaxzero._ir.graph import ELEMENTWISE, REDUCTIONS, REMAT, Block, Op, Value, constant, like
 from jaxzero._ir.rewrite import Scan
@@ -60,6 +60,20 @@ def needs_all_rows_backward(call: Op, operands: Sequence[Kind], facts: Facts) ->
 
     by_row = (x for i, x in zip(trained, block.results, strict=True) if i in dims)
     return not totals.isdisjoint(by_row) or any(map(is_curved, ops))
+
+
+def counts_rows_backward(call: Op, twin: Op, facts: Facts) -> bool:
+    """Whether the backward pass has other constants than its twin's, as `g / len(x)` would."""
+    is_custom = call.name in _CUSTOM and not facts.to_loss.isdisjoint(call.outputs)
+    if not (is_custom and (trained := _trained(call, facts.of_weights))):
+        return False
+
+    def numbers(op: Op) -> set[float]:
+        read = (x for inner in every_op(_pull_back(op, trained)) for x in inner.inputs)
+        scalars = (x for x in read if is_known(x) and not x.shape and is_trainable(x.dtype))
+        return {number for x in scalars if (number := host_copy(x).item()) and number == number}
+
+    return numbers(call) != numbers(twin)
 
 
 def with_attached_losses(block: Block, weights: Collection[Value]) -> Block:

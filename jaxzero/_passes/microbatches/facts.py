@@ -26,8 +26,10 @@ class Facts:
         of_batch: Those that depend on the batch, or on what has its number of rows.
         to_loss: The values that the loss has a gradient for.
         applications: The operations that apply weights to the batch: a layer, and not a penalty.
-        to_weights: The values that lead on to an application.
-        to_weights_on_rows: Those that lead on to one whose result has rows.
+        to_weights: The values that lead on to an application that the loss needs.
+        to_weights_on_rows: Those that lead on to one whose result has rows, with no
+            `stop_gradient` on the way.
+        of_decisions: The values that depend on what the model has decided, such as an `argmax`.
     """
 
     def __init__(
@@ -56,10 +58,15 @@ class Facts:
             inside = every_op(twins.bodies[op]) if op in twins.bodies else None
             if not self.applications.isdisjoint(inside) if inside else self._applies_weights(op):
                 self.applications.add(op)
-        layers = self.applications - twins.bodies.keys()
-        on_rows = (op for op in layers if op.outputs[0] in made)
+        # One that only a metric needs must not change what is trained.
+        in_loss = self.before(block.results[:1])
+        layers = [op for op in self.applications - twins.bodies.keys() if op.outputs[0] in in_loss]
         self.to_weights = self.before(x for op in layers for x in op.inputs)
-        self.to_weights_on_rows = self.before(x for op in on_rows for x in op.inputs)
+        self.to_weights_on_rows = self.before(
+            (x for op in layers if op.outputs[0] in made for x in op.inputs),
+            lambda y, op: op.name != "stop_gradient",
+        )
+        self.of_decisions = self.after(filter(self.is_decision, self.of_weights))
 
     def is_early(self, x: Value) -> bool:
         """Whether the batch alone gives `x`, so that it can be computed ahead of the model."""

@@ -63,6 +63,7 @@ class Kind:
         factors: Inside a call that cannot be rewritten, what it has been scaled by.
         window: There too, which rows it has if it has been regrouped into chunks.
         statistic: The reduction over rows that it comes from, if it is a plain statistic.
+        is_extensive: Whether that is a sum which has yet to be divided by the number of rows.
         routing: The operation that moved the rows of a routed value.
         is_processed: Whether weights have been applied to a routed value since then.
     """
@@ -75,6 +76,7 @@ class Kind:
     factors: tuple[Factor, ...] = ()
     window: Window | None = None
     statistic: Op | None = dataclasses.field(default=None, compare=False)
+    is_extensive: bool = dataclasses.field(default=False, compare=False)
     routing: Op | None = dataclasses.field(default=None, compare=False)
     is_processed: bool = dataclasses.field(default=False, compare=False)
 

@@ -12,11 +12,17 @@ constants and capacities. The tail may still use the whole batch's statistic, as
 does. It can never have a routed value.
 """
 
-from jaxzero._core.dtypes import is_trainable
+from jaxzero._comm.collectives import Combine
 from jaxzero._ir.graph import REDUCTIONS, REMAT, Op
 from jaxzero._passes.microbatches.kinds import Kind
 from jaxzero._passes.microbatches.propagate import Propagation
 from jaxzero._passes.microbatches.ways import Way, is_kernel, way_through
+
+_COMBINE: dict[str, Combine] = {
+    **dict.fromkeys(["pmax", "reduce_max", "reduce_or"], "max"),
+    **dict.fromkeys(["pmin", "reduce_and", "reduce_min"], "min"),
+    "reduce_sum": "sum",
+}
 
 
 def with_exceptions(found: Propagation, op: Op, kinds: list[Kind]) -> list[Kind]:
@@ -37,16 +43,32 @@ def with_exceptions(found: Propagation, op: Op, kinds: list[Kind]) -> list[Kind]
         return _own(found, op, Kind("routed", routing=op), op) or kinds
     has_rows = any(kind.role == "rows" for kind in held)
     if not late:
-        return [kind.but(statistic=op) for kind in kinds] if _is_statistic(found, op) else kinds
-    statistic = late[0].statistic
+        is_sum = _COMBINE.get(op.name, "sum") == "sum"
+        marked = [kind.but(statistic=op, is_extensive=is_sum) for kind in kinds]
+        return marked if _is_statistic(found, op) else kinds
+    statistic, result, facts = late[0].statistic, op.outputs[0], found.facts
     assert statistic
-    result, facts = op.outputs[0], found.facts
+    is_extensive = any(kind.is_extensive for kind in late) and not divides_by_count(found, op)
     counts_routes = facts.is_decision(statistic.outputs[0]) and result in facts.to_weights
-    if result in facts.to_weights_on_rows or counts_routes:
+    if counts_routes or (result in facts.to_weights_on_rows and not is_extensive):
         back = _back_in_rows(found, op) if has_rows else found.by_twin(result)
         if own := _own(found, op, back, statistic):
             return own
-    return kinds if has_rows else [kind.but(statistic=statistic) for kind in kinds]
+    marked = [kind.but(statistic=statistic, is_extensive=is_extensive) for kind in kinds]
+    return kinds if has_rows else marked
+
+
+def divides_by_count(found: Propagation, op: Op) -> bool:
+    """Whether `op` makes a mean of a sum over rows, which a microbatch has on the same scale."""
+    if op.name not in ("div", "mul"):
+        return False
+    at = 1 if found.of(op.inputs[0]).is_extensive else 0
+    other, kind = op.inputs[at], found.of(op.inputs[at])
+    if not found.of(op.inputs[1 - at]).is_extensive or (op.name == "div" and at == 0):
+        return False
+    if found.facts.is_early(other):
+        return other in found.facts.of_batch or found.twins.counts_rows(op, at)
+    return op.name == "div" and kind.is_extensive
 
 
 def _own(found: Propagation, op: Op, kind: Kind | None, cause: Op | None) -> list[Kind] | None:
@@ -61,7 +83,7 @@ def _own(found: Propagation, op: Op, kind: Kind | None, cause: Op | None) -> lis
 def _is_statistic(found: Propagation, op: Op) -> bool:
     """Whether `op` reduces over the rows, perhaps with a mask, or counts routing decisions."""
     facts, way = found.facts, found.ways.get(op)
-    if op.name in REDUCTIONS:
+    if op.name in REDUCTIONS or (op.name in ("pmax", "pmin", "psum") and way):
         return found.of(op.inputs[0]).role == "rows"
     if way is None or way.result.role != "term":
         return False
@@ -100,22 +122,29 @@ def _back_in_rows(found: Propagation, op: Op) -> Kind | None:
 
 
 def _after_routing(found: Propagation, op: Op, routed: list[Kind]) -> Kind | None:
-    """Routed values are rows again once they are combined, or meet rows that never moved."""
+    """The experts' results are rows again once they are combined.
+
+    The routing's own masks and positions are as soon as they meet rows, or are counted.
+    """
     facts, result = found.facts, op.outputs[0]
     is_processed = [kind.is_processed for kind in routed]
     applies = op in facts.applications or bool(op.blocks)
-    combines = op.name.startswith(("dot_general", "gather", "scatter")) and sum(is_processed) == 1
-    if not (op.blocks or is_kernel(op)):
-        if kind := (combines and not applies and found.by_twin(result)) or _back_in_rows(found, op):
-            return kind
-        is_steered = any(not is_trainable(x.dtype) or facts.is_decision(x) for x in op.inputs)
-        at = next(i for i, x in enumerate(op.inputs) if found.of(x).role == "routed")
-        if result not in facts.to_weights and (kind := found.by_twin(op.inputs[at])):
-            way = way_through(op, at, kind, found.count)
-            if way and way.result.role == "term" and op.name in REDUCTIONS:
-                return way.result  # The order of the rows does not matter to it.
-            others = [x for x in op.inputs if found.of(x).role == "routed" and found.by_twin(x)]
-            is_by_row = way and sum(k.role == "rows" for k in way.operands) >= len(others)
-            if not (is_by_row or is_steered):
-                return None  # Rows meet in the loss itself.
-    return routed[0].but(is_processed=applies or any(is_processed))
+    stays = routed[0].but(is_processed=applies or any(is_processed))
+    if applies:
+        return stays
+    steering = [x for x in op.inputs if x in facts.of_decisions and not found.of(x).is_processed]
+    moves = is_kernel(op) or op.name.startswith(("dot_general", "gather", "scatter"))
+    if any(is_processed):
+        combines = moves and steering and sum(is_processed) == 1
+        return (combines and found.by_twin(result)) or stays
+    is_routing = all(facts.is_decision(x) for x in op.inputs if found.of(x).role == "routed")
+    if is_routing and (kind := _back_in_rows(found, op)):
+        return kind
+    twin = found.twins.ops.get(op)
+    if op.name in REDUCTIONS and twin and result not in facts.to_weights:
+        is_over_rows = (
+            twin.outputs[0].shape == result.shape and twin.inputs[0].size != op.inputs[0].size
+        )
+        if is_over_rows and (op.name == "reduce_sum" or result not in facts.to_loss):
+            return Kind("term", combine=_COMBINE[op.name])
+    return stays

@@ -6,7 +6,7 @@ the tail, which is always right. So a missing rule costs time or memory, and nev
 
 from collections.abc import Mapping, Sequence
 
-from jaxzero._core.dtypes import is_narrow
+from jaxzero._core.dtypes import is_key, is_narrow
 from jaxzero._ir.analysis import is_zero
 from jaxzero._ir.graph import REMAT, Block, Op, Value
 from jaxzero._ir.trace import ANY_ROW
@@ -17,7 +17,6 @@ from jaxzero._passes.microbatches.pieces import pieces
 from jaxzero._passes.microbatches.twins import Twins
 from jaxzero._passes.microbatches.ways import Way, is_kernel, way_through
 
-# A draw for each row takes its shape from the batch, and nothing else.
 _DRAWS = {"random_bits", "random_split"}
 
 
@@ -94,8 +93,13 @@ class Propagation:
             return Way(kinds, OWN) if feeds and roles <= {"own"} else None
         if roles != {"own"}:
             return None
-        if op.name in _DRAWS and (kind := self.by_twin(op.outputs[0])):
+        # A draw for each row takes its shape from the batch, and so do keys for each row.
+        makes_keys = is_key(op.outputs[0].dtype) or op.outputs[0].dtype == "uint32"
+        kind = self.by_twin(op.outputs[0]) if len(op.outputs) == 1 else None
+        if kind and op.name in _DRAWS and op.inputs[0].shape == self.twins.ops[op].inputs[0].shape:
             return Way(kinds, kind, {"shape": self.twins.ops[op].params["shape"]})
+        if kind and makes_keys and op.name == "slice":
+            return Way([], kind, is_twin=True)
         return Way(kinds, OWN)
 
     def by_twin(self, x: Value) -> Kind | None:
@@ -113,10 +117,15 @@ class Propagation:
     def can_run_whole(self, op: Op) -> bool:
         """Work that applies weights to the whole batch is left to the tail."""
         is_early = all(map(self.facts.is_early, op.outputs))
-        has_rows = any(self.of(x) != SHARED for x in op.inputs)
+        has_rows = any(self.of(x) != SHARED or self._grows(x) for x in op.inputs)
         return (
             not op.effectful and all(map(self.is_whole, op.inputs)) and (is_early or not has_rows)
         )
+
+    def _grows(self, x: Value) -> bool:
+        """Whether `x` is larger for a larger batch, as far as can be told."""
+        twin = self.twins.values.get(x)
+        return x.size > 1 and x in self.facts.of_batch and (twin is None or twin.size != x.size)
 
     def _on_rows(self, op: Op, kinds: Sequence[Kind]) -> Way | None:
         """The operands that cannot be had whole decide how it is cut."""

@@ -13,7 +13,6 @@ import collections
 import math
 from collections.abc import Sequence
 
-import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from jaxzero._comm.collectives import Combine
@@ -23,7 +22,6 @@ from jaxzero._ir.analysis import (
     axes_named_by,
     every_op,
     flows,
-    host_copy,
     is_known,
     is_zero,
     varying,
@@ -32,14 +30,14 @@ from jaxzero._ir.graph import REMAT, Block, Op, Value
 from jaxzero._passes.denominator import recipe
 from jaxzero._passes.linear import PRODUCTS, RESHAPES, addends, uncast
 from jaxzero._passes.microbatches.calls import WithCalls
-from jaxzero._passes.microbatches.chunks import regrouping, zero_on_padding
+from jaxzero._passes.microbatches.chunks import as_term, regrouping, split_apart
 from jaxzero._passes.microbatches.factors import value_inside
 from jaxzero._passes.microbatches.facts import reach
 from jaxzero._passes.microbatches.kinds import OWN, SHARED, TAIL, Factor, Kind
+from jaxzero._passes.microbatches.twins import is_alike
 from jaxzero._passes.microbatches.ways import Way
 
 _BOUNDS = ("k", "padding_config", "start_indices", "y")  # Parameters that no size shows.
-_SUMS = ("dot_general", "reduce_sum")
 _ACCUMULATIONS: dict[str, Combine] = {"add": "sum", "max": "max", "min": "min"}
 
 
@@ -99,7 +97,7 @@ class Sealed(WithCalls):
                 is_right = kind.window in self._windows if kind.window else kind.dim == dim
             else:  # Neither each device's own sum, nor a maximum whose ties share a gradient.
                 is_right = kind.role in ("own", "shared", "term") and dim is None
-                is_right &= not self._is_split(spec)
+                is_right &= not (kind.window or self._is_split(spec))
                 is_right &= kind.combine == "sum" or x not in self.facts.to_loss
             is_right &= x not in differing and self._corresponds(x, twin)
             kinds.append(
@@ -150,7 +148,7 @@ class Sealed(WithCalls):
         """JAX leaves out a reshape that changes nothing, as many do for a single row."""
         x, own = _behind_views(x), _behind_views(own)
         if x.constant is not None or own.constant is not None:
-            return _is_alike(x, own)
+            return is_alike(x, own)
         return _behind_views(self.twins.values.get(x, own)) is own
 
     def _is_as_expected(self, op: Op, way: Way) -> bool:
@@ -165,7 +163,8 @@ class Sealed(WithCalls):
         )
 
     def can_give(self, x: Value, wanted: Kind) -> bool:
-        if not wanted.window or (self.of(x).role == "rows" and x in self.facts.of_data):
+        is_data = self.of(x).role in ("rows", "term") and x in self.facts.of_data
+        if is_data or not wanted.window:
             return super().can_give(x, wanted)
         if uncast(x).size > 1 and not _is_spread_along(x, wanted.dim):
             self._positional.add(x)
@@ -181,7 +180,8 @@ class Sealed(WithCalls):
         return False
 
     def can_run_whole(self, op: Op) -> bool:
-        return super().can_run_whole(op) and (op.name == "iota" or not self._differs(op))
+        is_shared = not op.effectful and all(map(self.is_whole, op.inputs))
+        return is_shared and (op.name == "iota" or not self._differs(op))
 
     def leaving(self, call: Op, result: Value, kind: Kind) -> Kind:
         twin = self.twins.ops[call]
@@ -195,6 +195,12 @@ class Sealed(WithCalls):
         is_known_ahead = all(self._is_computable(x.whole) for x in factors)
         return kind.but(factors=factors) if is_known_ahead else TAIL
 
+    def operation(self, op: Op) -> list[Kind]:
+        if kinds := split_apart(self, op):
+            self.regrouped.update(op.outputs)
+            return kinds
+        return super().operation(op)
+
     def way(self, op: Op) -> Way | None:
         if way := self._scaling(op):
             return way
@@ -206,8 +212,9 @@ class Sealed(WithCalls):
             way = Way([], kind) if kind else None
         else:
             way = super().way(op)
-        if way and way.result.role == "term" and not self._has_every_row_once(op):
-            return None
+        if way and way.result.role == "term":
+            kind = as_term(self, op, way.result, self._body, self.by_token)
+            way = way._replace(result=kind) if kind else None
         factors = [self.of(x).factors for x in op.inputs]
         if way is None or not any(factors):
             return way
@@ -218,14 +225,6 @@ class Sealed(WithCalls):
         if len(found) != 1 or any(x for i, x in enumerate(factors) if i not in linear):
             return None
         return way._replace(result=way.result.but(factors=found.pop()))
-
-    def _has_every_row_once(self, op: Op) -> bool:
-        """Whether a sum over regrouped rows has them all, and no padding that counts."""
-        windows = {x: window for x in op.inputs if (window := self.of(x).window)}
-        is_padded = any(x.stop > 1 and (self.by_token or not x.is_split) for x in windows.values())
-        if is_padded and (op.name not in _SUMS or zero_on_padding(self._body).isdisjoint(windows)):
-            return False
-        return all(x.start == 0 and x.stop >= 1 for x in windows.values())
 
     def _over_rows(self, op: Op, kind: Kind) -> list[Kind] | None:
         has_all = not kind.window or (kind.window.start == 0 and kind.window.stop >= 1)
@@ -249,7 +248,7 @@ class Sealed(WithCalls):
                 continue
             # A factor of zero could not be undone, and a reciprocal or a constant never is.
             is_reciprocal = x.source is None or x.source.name in ("div", "integer_pow")
-            differs = self.of(x).role in ("tail", "term") or not _is_alike(x, own)
+            differs = self.of(x).role in ("tail", "term") or not is_alike(x, own)
             if differs and (op.name == "div" or is_reciprocal) and self._is_computable(x):
                 factor = Factor(x, own, -1 if op.name == "div" else 1, recipe(x))
                 return Way([], kind.but(factors=(*kind.factors, factor)), ignores=[op.inputs[at]])
@@ -280,7 +279,7 @@ class Sealed(WithCalls):
             if not (kinds and combine and len(new) == 1 and uses[body.arguments[i]] == 1):
                 continue
             kind, is_over_rows = self.of(new[0]), self.ways[op].result.role == "rows"
-            is_term = kind.role == "term" and kind.combine == combine
+            is_term = kind.role == "term" and kind.combine == combine and not kind.window
             is_neutral = (
                 is_zero(start) if combine == "sum" else is_known(start) and not kind.factors
             )
@@ -296,8 +295,9 @@ def _through_remats(x: Value) -> Value:
 
 
 def _behind_views(x: Value) -> Value:
-    while x.source and x.source.name in (*RESHAPES, "slice") and x.source.inputs[0].size == x.size:
-        x = x.source.inputs[0]
+    """Or the one number that `x` is filled with."""
+    while (op := x.source) and op.name in (*RESHAPES, "slice") and op.inputs[0].size in (1, x.size):
+        x = op.inputs[0]
     return x
 
 
@@ -307,17 +307,3 @@ def _is_spread_along(x: Value, dim: int) -> bool:
         return False
     carried = zip(op.params["broadcast_dimensions"], op.inputs[0].shape, strict=True)
     return all(length == 1 for at, length in carried if at == dim)
-
-
-def _is_alike(x: Value, twin: Value) -> bool:
-    """False if either is a constant, and the other may hold other numbers."""
-    if x.constant is twin.constant:
-        return True
-    if not (is_known(x) and is_known(twin)):
-        return False
-    ours, theirs = host_copy(x), host_copy(twin)
-    if x.shape != twin.shape:
-        ours, theirs = np.unique(ours), np.unique(theirs)
-    return np.array_equal(ours, theirs, equal_nan=True) and (
-        x.shape == twin.shape or len(ours) == 1
-    )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jax import lax
 
 from jaxzero._core.batches import Dims
-from jaxzero._ir.analysis import every_op, prune
+from jaxzero._ir.analysis import every_op, flows, prune
 from jaxzero._ir.graph import Block, Op, Value
 from jaxzero._ir.rewrite import renamed, rewrite
 from jaxzero._ir.trace import emit
@@ -16,9 +16,9 @@ from jaxzero._ir.verify import verified
 from jaxzero._passes.ahead import Ahead, dependents
 from jaxzero._passes.microbatches.analysis import Analysis
 from jaxzero._passes.microbatches.body import PART, Body
-from jaxzero._passes.microbatches.chunks import with_slices_scanned
+from jaxzero._passes.microbatches.counters import with_slices_scanned
 from jaxzero._passes.microbatches.custom_rules import with_attached_losses
-from jaxzero._passes.microbatches.facts import Facts
+from jaxzero._passes.microbatches.facts import Facts, reach
 from jaxzero._passes.microbatches.kinds import OWN, SHARED, Kind, rows
 from jaxzero._passes.microbatches.parts import part_of
 from jaxzero._passes.microbatches.tail import Tail, tail_of
@@ -108,12 +108,19 @@ def analysed(
 def drafted(
     whole: Block, cut: Cut, roles: Roles, count: int, excepts: bool, shared: Collection[int] = ()
 ) -> Draft:
-    """A key or a state that the tail reads is the step's own in the body too, so they agree."""
+    """A key that the tail reads is the step's own in the body too, so that they agree.
+
+    So is an entry of the state, unless only `aux` reads it.
+    """
     found, copy, micro = analysed(whole, cut, roles, count, excepts, shared)
     found.visit(copy)
     found.adopt_chunked_sums(copy, has_state=bool(roles.state))
     tail = tail_of(found, copy, [copy.results[0], *copy.results[1 + len(roles.state) :]])
-    if read := {i for i in roles.own if copy.arguments[i] in tail.block.reads} - {*shared}:
+    in_loss = reach(
+        tail.block.results[:1], ((y, x) for op in every_op(tail.block) for x, y in flows(op))
+    )
+    read = {i for i in roles.key if copy.arguments[i] in tail.block.reads}
+    if read := (read | {i for i in roles.state if copy.arguments[i] in in_loss}) - {*shared}:
         return drafted(whole, cut, roles, count, excepts, {*shared, *read})
     return Draft(cut.dims, found, copy, micro, tail)
 

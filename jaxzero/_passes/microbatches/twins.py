@@ -8,8 +8,10 @@ new `model_state`, and the operations that are meant to see only a microbatch.
 import collections
 from collections.abc import Hashable
 
+import numpy as np
 from jax.extend import source_info_util
 
+from jaxzero._ir.analysis import ancestors, host_copy, is_known
 from jaxzero._ir.graph import Block, Op, Value
 from jaxzero._ir.trace import called_body
 
@@ -31,6 +33,13 @@ class Twins:
 
     def scaled_dim(self, x: Value) -> int | None:
         return scaled_dim(x, self.values.get(x, x), self._count)
+
+    def counts_rows(self, op: Op, at: int) -> bool:
+        """Whether operand `at` comes from a constant that the twin has not, as `len(x)` does."""
+        pairs = [(op.inputs[at], self.ops[op].inputs[at])] if op in self.ops else []
+        for earlier in filter(self.ops.__contains__, ancestors([op.inputs[at]])):
+            pairs += zip(earlier.inputs, self.ops[earlier].inputs, strict=True)
+        return not all(is_alike(x, twin) for x, twin in pairs)
 
     def _pair(self, whole: Block, micro: Block) -> None:
         """A line whose operations differ in number, as in a loop over the rows, has no twins."""
@@ -65,3 +74,17 @@ def _by_line(block: Block) -> dict[Hashable, list[Op]]:
         arity = len(op.inputs), len(op.outputs), len(op.blocks), op.params.get("carries")
         found[op.name, source_info_util.summarize(source), arity].append(op)
     return found
+
+
+def is_alike(x: Value, twin: Value) -> bool:
+    """False if either is a constant, and the other may hold other numbers."""
+    if x.constant is twin.constant:
+        return True
+    if not (is_known(x) and is_known(twin)):
+        return False
+    ours, theirs = host_copy(x), host_copy(twin)
+    if x.shape != twin.shape:
+        ours, theirs = np.unique(ours), np.unique(theirs)
+    return np.array_equal(ours, theirs, equal_nan=True) and (
+        x.shape == twin.shape or len(ours) == 1
+    )

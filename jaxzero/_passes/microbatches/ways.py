@@ -208,6 +208,23 @@ def _fft(site: Site, dims: list[Any]) -> Local | None:
     return Local(dims, dims[0]) if is_batch else None
 
 
+def _over_vmap(name: str) -> Rule:
+    """A collective over an axis of `vmap` is a reduction. One over the mesh has no rule."""
+
+    def rule(site: Site, dims: list[Dim]) -> Local | None:
+        is_positional = all(isinstance(axis, int) for axis in site.params["axes"])
+        return TILE_RULES[name](site, dims) if is_positional and len(dims) == 1 else None
+
+    return rule
+
+
+def _triangular_solve(site: Site, dims: list[Dim]) -> Local | None:
+    """Each right-hand side is solved by itself."""
+    sides = len(site.out) - (1 if site.params["left_side"] else 2)
+    is_by_side = dims == [None, sides]
+    return Local(dims, sides) if is_by_side else TILE_RULES["triangular_solve"](site, dims)
+
+
 _ON_KEYS = ["random_bits", "random_seed", "random_split", "random_unwrap", "random_wrap"]
 _RULES: dict[str, Rule] = {
     **TILE_RULES,
@@ -217,5 +234,9 @@ _RULES: dict[str, Rule] = {
     ),
     **dict.fromkeys(["scatter-max", "scatter-min"], TILE_RULES["scatter"]),
     "fft": _fft,
+    "pmax": _over_vmap("reduce_max"),
+    "pmin": _over_vmap("reduce_min"),
+    "psum": _over_vmap("reduce_sum"),
     "scatter-add": _scatter_add,
+    "triangular_solve": _triangular_solve,
 }

@@ -11,9 +11,10 @@ from jaxzero._core.dtypes import is_trainable
 from jaxzero._ir.analysis import prune
 from jaxzero._ir.graph import Block, Op, Value
 from jaxzero._ir.rewrite import renamed
-from jaxzero._passes.microbatches.sealed import sealed
+from jaxzero._passes.microbatches.kinds import TAIL, Factor, Kind
+from jaxzero._passes.microbatches.sealed import Sealed
 from jaxzero._passes.microbatches.split import Cut, Roles, analysed
-from jaxzero._passes.microbatches.twins import scaled_dim
+from jaxzero._passes.microbatches.twins import is_alike, scaled_dim
 
 # A number is the dimension along which the microbatches' values are joined.
 How = Combine | Literal["mean", "last"] | int
@@ -33,6 +34,30 @@ class Weighted(NamedTuple):
     tail: Block
 
 
+class _AsTraced(Sealed):
+    """In a batch of its own, whatever has an entry for each row counts as rows."""
+
+    def operation(self, op: Op) -> list[Kind]:
+        return self._or_rows(op, super().operation(op))
+
+    def control_flow(self, op: Op) -> list[Kind]:
+        return self._or_rows(op, super().control_flow(op))
+
+    def _or_rows(self, op: Op, kinds: list[Kind]) -> list[Kind]:
+        """Rows that are divided by a sum, or that have constant weights, may add up to a mean."""
+        factors: tuple[Factor, ...] = ()
+        if op.name in ("div", "dot_general", "mul") and (twin := self.twins.ops.get(op)):
+            for x, own in zip(op.inputs, twin.inputs, strict=True):
+                is_total = x.size == own.size and self.of(x).role in ("tail", "term")
+                if is_total or (x.shape and not is_alike(x, own)):
+                    factors = (Factor(x, own, -1, x),)
+        found = (
+            kind if kind != TAIL else self.by_twin(x)
+            for x, kind in zip(op.outputs, kinds, strict=True)
+        )
+        return [kind.but(factors=kind.factors or factors) if kind else TAIL for kind in found]
+
+
 def weighted(whole: Block | None, cut: Cut, roles: Roles, count: int) -> Weighted:
     """With no trace of the `whole` batch, all of `aux` is averaged."""
     start, micro = 1 + len(roles.state), cut.micro
@@ -40,14 +65,9 @@ def weighted(whole: Block | None, cut: Cut, roles: Roles, count: int) -> Weighte
         aux = renamed(Block(micro.results[start:], [], [])).arguments
         return Weighted(micro, ["mean"] * len(aux), Block(aux, [], aux))
     outer, whole, micro = analysed(whole, cut, roles, count, excepts=False)
-    found = sealed(outer, None, whole, list(map(outer.of, whole.arguments)))[-1]
-    differing, twins = found.differing(), found.twins.values
-    totals = {
-        x
-        for op in whole.ops
-        for x in op.outputs
-        if found.of(x).role == "term" and x in twins and not (found.of(x).factors or x in differing)
-    }
+    found = _AsTraced(outer, None, whole, list(map(outer.of, whole.arguments)), by_token=True)
+    twins, made = found.twins.values, (x for op in whole.ops for x in op.outputs)
+    totals = {x for x in made if x in twins and found.of(x).but(combine="sum") == Kind("term")}
     others = [op for op in whole.ops if totals.isdisjoint(op.outputs)]
     of_key = found.facts.after(whole.arguments[i] for i in roles.key)
     parts, ops, results = dict[Value, tuple[Value, How]](), dict[Op, None](), []
