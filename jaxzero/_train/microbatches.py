@@ -31,7 +31,7 @@ from jaxzero._train.slices import dealt
 
 def run_split(model: Model, split: Split, scale: Any) -> tuple[Leaves, list[Any], PyTree]:
     """Fused shards of the gradient of `scale * loss`, the loss and `aux`, and the new state."""
-    sweeps, body = sweeps_of(split, model.roles, model.wanted.needed), _Body(model, split)
+    sweeps, body = sweeps_of(split, model.roles), _Body(model, split)
     found: Leaves = {}
     grads: Leaves = {}
     state = model.state

@@ -58,7 +58,7 @@ class Model:
         ranges, start = [], 0
         for part in (stored, arrays, jax.tree.leaves(self.key), jax.tree.leaves(self.state)):
             ranges.append(range(start, start := start + len(part)))
-        self.roles = Roles(*ranges)
+        self.roles = Roles(*ranges)._replace(trained=wanted.needed)
 
     def as_batch(self, arrays: Sequence[Any]) -> Batch:
         return jax.tree.unflatten(self._treedef, arrays)

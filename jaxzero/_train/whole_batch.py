@@ -14,6 +14,7 @@ from jaxzero._core.trees import FlatParams
 from jaxzero._core.types import PyTree
 from jaxzero._ir.evaluate import evaluate
 from jaxzero._ir.graph import Block
+from jaxzero._ir.rewrite import renamed
 from jaxzero._ir.source import failing_line
 from jaxzero._model.views import View, in_first_view
 from jaxzero._optimizer.extras import as_given
@@ -70,7 +71,7 @@ def _results(model: Model, scale: Any) -> Results:
     grads, (loss, *aux), state = run_split(model, split, scale)
     aux = jax.tree.unflatten(jax.tree.structure(shapes.aux), aux)
     rows = next(x.shape[d] for x, d in zip(model.batch, split.dims, strict=True) if d is not None)
-    return Results(grads, loss, _weight(model, rows, loss), aux, state)
+    return Results(grads, loss, _weight(model, rows, loss, whole), aux, state)
 
 
 def _only_a_microbatch(error: Exception) -> InseparableError:
@@ -144,11 +145,11 @@ def _weights_of(model: Model, stacks: Sequence[Any]) -> tuple[averages.Weight, A
     return averages.weights_of(model.group, weight, stacks, model.objective.microbatches)
 
 
-def _weight(model: Model, rows: int, loss: jax.Array) -> Any:
+def _weight(model: Model, rows: int, loss: jax.Array, whole: Block | None = None) -> Any:
     """What an evaluation's loss is a mean over. Training has no use for it."""
     if model.wanted.needed:
         return None
-    block, _ = model.trace(list(map(jax.typeof, model.batch)))
+    block = renamed(whole) if whole else model.trace(list(map(jax.typeof, model.batch)))[0]
     parameters = block.arguments[: model.trainable]
     count = denominator(block, range(len(parameters), model.roles.batch.stop))
     if count is None:

@@ -386,6 +386,23 @@ def test_a_rule_that_changes_a_weights_gradient_sees_all_of_it(rule, is_fused):
     passes_of(loss, 2)
 
 
+def test_a_kernel_with_no_backward_pass_serves_an_evaluation():
+    kernel = jax.custom_vjp(jnp.sin)
+    kernel.defvjp(lambda x: (jnp.sin(x), None), lambda *_: pytest.fail("It was differentiated."))
+
+    def loss(p, x):
+        return kernel(tokens(p, x)).mean()
+
+    result = jaxzero.eval_step(loss, sgd(), microbatches=2)(PARAMS, BATCH["x"])
+    assert_close(result.loss, loss(PARAMS, BATCH["x"]))
+
+
+def test_an_attached_loss_is_weighted_like_the_loss():
+    loss, options = of_batch(EXACT["an attached loss"]), {"microbatches": 2, "weight_fn": len}
+    batch = BATCH | {"mask": np.ones_like(MASK)}
+    assert_like_one_device(sgd(), loss, PARAMS, batch, options=options)
+
+
 X = np.arange(1, 9, dtype=np.float32)
 TASKS = np.array([0, 0, 0, 1, 1, 1, 1, 1])
 

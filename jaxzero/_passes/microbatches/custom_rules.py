@@ -31,7 +31,7 @@ def needs_all_rows_backward(call: Op, operands: Sequence[Kind], facts: Facts) ->
     """
     dims = {i: kind.dim for i, kind in enumerate(operands) if kind.role == "rows"}
     is_custom = call.name in _CUSTOM and not facts.to_loss.isdisjoint(call.outputs)
-    if not (is_custom and (trained := _trained(call, facts.of_weights))):
+    if not (is_custom and (trained := _trained(call, facts.to_loss))):
         return False
     block = _pull_back(call, trained)
     given = {block.arguments[i]: dim for i, dim in dims.items()}
@@ -65,7 +65,7 @@ def needs_all_rows_backward(call: Op, operands: Sequence[Kind], facts: Facts) ->
 def counts_rows_backward(call: Op, twin: Op, facts: Facts) -> bool:
     """Whether the backward pass has other constants than its twin's, as `g / len(x)` would."""
     is_custom = call.name in _CUSTOM and not facts.to_loss.isdisjoint(call.outputs)
-    if not (is_custom and (trained := _trained(call, facts.of_weights))):
+    if not (is_custom and (trained := _trained(call, facts.to_loss))):
         return False
 
     def numbers(op: Op) -> set[float]:

@@ -18,13 +18,13 @@ class Facts:
     """Of the whole batch's `block`, and the insides of its calls.
 
     Args:
-        weights, batch: Those of its arguments.
+        weights, trained, batch: Those of its arguments. The `trained` weights get a gradient.
         own: The arguments that differ between microbatches, and the results of effects.
 
     Attributes:
         of_data, of_weights: The values that depend on the batch, and on the weights.
         of_batch: Those that depend on the batch, or on what has its number of rows.
-        to_loss: The values that the loss has a gradient for.
+        to_loss: The values that the backward pass has a cotangent for.
         applications: The operations that apply weights to the batch: a layer, and not a penalty.
         to_weights: The values that lead on to an application that the loss needs.
         to_weights_on_rows: Those that lead on to one whose result has rows, with no
@@ -37,6 +37,7 @@ class Facts:
         block: Block,
         twins: Twins,
         weights: Collection[Value],
+        trained: Collection[Value],
         batch: Collection[Value],
         own: Collection[Value],
     ) -> None:
@@ -50,9 +51,8 @@ class Facts:
         self._smooth = self.after(weights, lambda y, op: is_trainable(y.dtype))
         # A position that only picks rows, as in `x[argsort(lengths)]`, leaves no mark on them.
         self._positional = self.after(made - self.of_data, lambda y, op: op.name != "gather")
-        self.to_loss = self.before(
-            block.results[:1], lambda y, op: op.name != "stop_gradient" and is_trainable(y.dtype)
-        )
+        self.to_loss = self.before(block.results[:1], _has_derivative)
+        self.to_loss &= self.after(trained, _has_derivative)
         self.applications = set[Op]()
         for op in reversed(ops):  # A call's inside comes first.
             inside = every_op(twins.bodies[op]) if op in twins.bodies else None
@@ -97,6 +97,10 @@ class Facts:
         weights = (x for x in op.inputs if x in self.of_weights and x not in self.of_batch)
         has_data = bool(op.outputs) and any(x in self.of_batch for x in op.inputs)
         return is_layer and has_data and any(x.size > 1 for x in weights)
+
+
+def _has_derivative(y: Value, op: Op) -> bool:
+    return op.name != "stop_gradient" and is_trainable(y.dtype)
 
 
 def _with_insides(block: Block, bodies: Mapping[Op, Block]) -> Iterator[Op]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from jax import lax
@@ -28,13 +28,14 @@ from jaxzero._passes.microbatches.twins import Twins
 class Roles(NamedTuple):
     """The positions of a loss's arguments, which come in this order.
 
-    Its results are the loss, the new state, and `aux`.
+    Its results are the loss, the new state, and `aux`. `trained` are the weights with a gradient.
     """
 
     weights: range
     batch: range
     key: range
     state: range
+    trained: Sequence[int] = ()
 
     @property
     def own(self) -> range:
@@ -94,12 +95,13 @@ def analysed(
 
     Of the key and the state, all microbatches take those at `shared` as the step was given them.
     """
-    whole, micro = (_prepared(x, roles) for x in (whole, cut.micro))
+    whole, micro = (prepared(x, roles) for x in (whole, cut.micro))
     weights, batch = (whole.arguments[x.start : x.stop] for x in (roles.weights, roles.batch))
     own = [whole.arguments[i] for i in roles.own if i not in shared]
     effects = [x for op in every_op(whole) if op.effectful and not op.blocks for x in op.outputs]
     twins = Twins(whole, micro, count)
-    facts = Facts(whole, twins, weights, batch, own + effects)
+    trained = [weights[i] for i in roles.trained]
+    facts = Facts(whole, twins, weights, trained, batch, own + effects)
     kinds = (SHARED if dim is None else rows(dim, cut.runs) for dim in cut.dims)
     seeds = dict(zip(batch, kinds, strict=True)) | dict.fromkeys(own, OWN)
     return Analysis(twins, facts, count, seeds, excepts), whole, micro
@@ -167,12 +169,12 @@ def _with_ahead_apart(body: Block, roles: Roles, count: int) -> tuple[Block, lis
     return renamed(program), given, renamed(rest)
 
 
-def _prepared(block: Block, roles: Roles) -> Block:
+def prepared(block: Block, roles: Roles) -> Block:
     """A copy that computes the same, in the forms that the rules know."""
     block = rewrite(renamed(block), _one_barrier_each)
     of_batch = dependents(block, block.arguments[roles.batch.start : roles.batch.stop])
     block = prune(renamed(with_slices_scanned(block, of_batch)))
-    return with_attached_losses(block, block.arguments[: roles.batch.start])
+    return with_attached_losses(block, [block.arguments[i] for i in roles.trained])
 
 
 def _one_barrier_each(op: Op) -> list[Op]:

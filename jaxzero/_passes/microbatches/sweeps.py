@@ -10,8 +10,7 @@ backward, which needs the tail's cotangents for the body's results before it sta
     any other of its results       contrastive losses, pairs   a first sweep runs the forward pass
 """
 
-import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -59,9 +58,9 @@ class Sweeps(NamedTuple):
     is_repeated: bool = True
 
 
-def sweeps_of(split: Split, roles: Roles, needed: Collection[int]) -> Sweeps:
-    """For the gradients of the weights at the positions `needed`. An evaluation needs none."""
-    body, everything = split.body, list(range(len(split.kinds)))
+def sweeps_of(split: Split, roles: Roles) -> Sweeps:
+    """An evaluation trains no weights, and takes the first sweep only."""
+    body, everything, needed = split.body, list(range(len(split.kinds))), roles.trained
     of_trained = _differentiable(body, [body.arguments[i] for i in needed])
     cut = split.tail.arguments[roles.state.stop :]
     to_loss = prune(Block([], split.tail.ops, split.tail.results[:1]), keep_effects=False)
@@ -146,9 +145,7 @@ def _only(body: Block, positions: Sequence[int], roles: Roles) -> Block:
     while True:
         results = [*(body.results[i] for i in positions), *state]
         block = prune(Block(body.arguments, body.ops, results), keep_effects=False)
-        read = {x for op in block.ops for x in op.inputs + op.captures} | {
-            *results[: len(positions)]
-        }
+        read = Block([], block.ops, results[: len(positions)]).reads
         updated = [y if x in read else x for x, y in zip(old, new, strict=True)]
         if updated == state:
             return block
@@ -160,7 +157,8 @@ def _effects(block: Block) -> list[Op]:
 
 
 def _require_no_effects(block: Block) -> None:
-    for op in _effects(block):
+    if effects := _effects(block):
+        op = effects[0]
         raise InseparableError(
             "Rows meet in this loss, so microbatches need its forward pass twice. The effect "
             f"`{op.name}` at {source_line(op)} would then happen twice too. Move it out of any "
@@ -175,4 +173,4 @@ def _marked_as_repeated(block: Block, other: Block) -> Block:
     def rule(op: Op) -> list[Op]:
         return [op if op.blocks or again.isdisjoint(op.outputs) else in_scope(op, REPEATED)]
 
-    return renamed(rewrite(dataclasses.replace(block), rule))
+    return renamed(rewrite(block, rule))

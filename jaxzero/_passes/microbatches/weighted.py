@@ -13,7 +13,7 @@ from jaxzero._ir.graph import Block, Op, Value
 from jaxzero._ir.rewrite import renamed
 from jaxzero._passes.microbatches.kinds import TAIL, Factor, Kind
 from jaxzero._passes.microbatches.sealed import Sealed
-from jaxzero._passes.microbatches.split import Cut, Roles, analysed
+from jaxzero._passes.microbatches.split import Cut, Roles, analysed, prepared
 from jaxzero._passes.microbatches.twins import is_alike, scaled_dim
 
 # A number is the dimension along which the microbatches' values are joined.
@@ -62,6 +62,7 @@ def weighted(whole: Block | None, cut: Cut, roles: Roles, count: int) -> Weighte
     """With no trace of the `whole` batch, all of `aux` is averaged."""
     start, micro = 1 + len(roles.state), cut.micro
     if whole is None or len(micro.results) == start:
+        micro = prepared(micro, roles)
         aux = renamed(Block(micro.results[start:], [], [])).arguments
         return Weighted(micro, ["mean"] * len(aux), Block(aux, [], aux))
     outer, whole, micro = analysed(whole, cut, roles, count, excepts=False)
