@@ -14,13 +14,14 @@ from jaxzero._composition import checked_update
 from jaxzero._core.context import DEFAULT_BUCKET_SIZE, DistContext, DynamicLossScale
 from jaxzero._core.dtypes import at_least_float32
 from jaxzero._core.types import Grads, Masters, OptState, Params, PyTree, Specs
-from jaxzero._model import gather, transforms
+from jaxzero._model import gather
 from jaxzero._optimizer import init, specs, update
 from jaxzero._optimizer.loss_scale import LossScaleState, check_scaler, scale_of
 from jaxzero._optimizer.params import shard_params
 from jaxzero._optimizer.state import is_state, require_state
 from jaxzero._optimizer.unshard import Unsharded, unshard
 from jaxzero._optimizer.wrapped import Wrapped
+from jaxzero._train import transforms
 
 
 class ZeroTransformation(optax.GradientTransformationExtraArgs):

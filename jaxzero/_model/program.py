@@ -48,7 +48,7 @@ class ModelProgram:
 
     Attributes:
         shardings: That of each gradient between `reduce` and `sum_replicas`.
-        program: `fn` as traced. The caller puts in its place what the passes make of that.
+        traced: The program of `fn`, before the passes.
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class ModelProgram:
         self._arrival = {i: made_at.get(block.results[at], -1) for i, at in position.items()}
         self.names_a_data_axis = any(axes_named_by(op) & data_axes for op in every_op(block))
         self._names, self._totals = names, list(totals)
-        self.program = Program(
+        self.traced = Program(
             block,
             group,
             views,
@@ -105,16 +105,20 @@ class ModelProgram:
             local=local,
         )
 
-    def __call__(
+    def run(
         self,
+        program: Program,
         own: PyTree = (),
         totals: Mapping[int, jax.Array] = {},
         before_sum: Callable[[jax.Array], jax.Array] = lambda x: x,
     ) -> tuple[Leaves, PyTree]:
-        """The results of `fn`. Each device's term of a gradient passes through `before_sum`."""
+        """The results of `fn`, from what the passes have made of it.
+
+        Each device's term of a gradient passes through `before_sum`.
+        """
         weights = (_array(self._group, x) for x in self._weights)
         arguments = [*weights, *jax.tree.leaves(own), *(totals[i] for i in self._totals)]
-        results = Lowering(self._group, before_sum).run(self.program.block, arguments)
+        results = Lowering(self._group, before_sum).run(program.block, arguments)
         return jax.tree.unflatten(jax.tree.structure(self.shapes), map(jnp.asarray, results))
 
     def order_of_arrival(self, positions: Sequence[int]) -> list[int]:

@@ -2,28 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxzero._core.dtypes import at_least_float32, widest_float
+from jaxzero._core.dtypes import at_least_float32
 from jaxzero._core.group import Group
-from jaxzero._core.sharding import Sharding
-from jaxzero._core.types import Batch, DType, ExtraArgs, Leaves, Params, PyTree, Shape
-from jaxzero._ir.graph import Op
+from jaxzero._core.types import Batch, ExtraArgs, Leaves, Params, PyTree
 from jaxzero._model import operations
-from jaxzero._model.program import ModelProgram, for_a_budget, gradients
-from jaxzero._model.transforms import split_result
 from jaxzero._optimizer.extras import as_given
-from jaxzero._optimizer.fusion import Fusion
-from jaxzero._passes import run_passes
-from jaxzero._plan.model import MAIN, Traced, with_flops
 from jaxzero._train import averages
 from jaxzero._train.averages import Weight, times
-from jaxzero._train.budget import Attempt
+from jaxzero._train.build import Wanted, build
+from jaxzero._train.transforms import split_result
 
 
 class Returned(NamedTuple):
@@ -53,28 +47,6 @@ class Objective:
         loss, new_state, aux = split_result(result, self.has_aux, self.has_state)
         averages.check_state(model_state, new_state)
         return Returned(at_least_float32(loss), new_state, aux)
-
-
-class Wanted(NamedTuple):
-    """The gradients to compute.
-
-    Attributes:
-        shardings: That of each parameter's master.
-        needed: The positions of the parameters that need a gradient. An evaluation has none.
-        fusion: The groups in which gradients are returned.
-        parameters: How many weights an optimizer holds.
-        attempt: With a budget, the peak to aim for.
-        lasting: The bytes of the parameters and the state, which count towards that peak.
-        built: For a plan, each program is added to this under its name.
-    """
-
-    shardings: Sequence[Sharding]
-    needed: Sequence[int] = ()
-    fusion: Fusion = Fusion()
-    parameters: int = 0
-    attempt: Attempt | None = None
-    lasting: int = 0
-    built: dict[str, Traced] | None = None
 
 
 class Results(NamedTuple):
@@ -114,17 +86,7 @@ def scaled(loss: Callable[[list[Any], PyTree, Any, PyTree], Returned], scale: An
 class Accumulation:
     """The gradient of a loss, summed over microbatches and devices.
 
-    Building one takes a loss all the way to a program for shards: it is rewritten for a budget,
-    traced and differentiated, and put through the passes. Calling it lowers that program.
-
-    Args:
-        wanted: Its shardings go on to those of any weights that are not parameters.
-        weights: The parameters, and then the `Shard`s among the inputs.
-        names: Theirs.
-        example: One of the `count` microbatches.
-        rows, deferred: As for `ModelProgram`.
-        statistics: The operations across rows that see only a microbatch's.
-        name: Tells it from the step's other programs.
+    `example` is one of the `count` microbatches. The other arguments are those of `build`.
     """
 
     def __init__(
@@ -137,48 +99,13 @@ class Accumulation:
         example: Microbatch,
         model_state: PyTree,
         count: int,
-        rows: Mapping[Shape, int] | None = None,
-        deferred: Collection[int] = (),
-        statistics: Sequence[Op] = (),
-        name: str = MAIN,
+        **options: Any,
     ) -> None:
-        def differentiated(arrays: list[Any], own: Any) -> tuple[Leaves, Returned]:
-            def of_needed(at: Leaves) -> tuple[jax.Array, Returned]:
-                return loss([at.get(i, x) for i, x in enumerate(arrays)], *own)
-
-            fn = for_a_budget(of_needed) if wanted.attempt else of_needed
-            if not wanted.needed:
-                return {}, fn({})[1]
-            return gradients(fn, {i: arrays[i] for i in wanted.needed})
-
-        # A fused group is reduced as one leaf, after the backward pass. So is all at stage 1.
-        fused = wanted.fusion.members_among(dict.fromkeys(wanted.needed))
-        shardable = (i for i in wanted.needed if wanted.shardings[i].zero and i not in fused)
-        self._early = list(shardable) if group.stage.shards_grads else []
-        self._totals = {i: _total_dtype(weights[i]) for i in self._early if count > 1}
-        self._count = count
-        self._group, self._fusion, self._example = group, wanted.fusion, (example, model_state)
-        self.model = model = ModelProgram(
-            group,
-            differentiated,
-            weights,
-            wanted.shardings,
-            names,
-            self._example,
-            self._early,
-            rows=rows,
-            deferred=deferred,
-            totals=self._totals,
-        )
-        traced = Traced(model.program, wanted.parameters, wanted.needed, count, statistics)
-        traced = traced if wanted.built is None else with_flops(traced)
-        if wanted.attempt:
-            model.program = wanted.attempt.fit(name, traced, wanted.lasting)
-        else:
-            model.program = run_passes(model.program)
-        if wanted.built is not None:
-            wanted.built[name] = traced._replace(program=model.program)
-        self._late = model.order_of_arrival([i for i in wanted.needed if i not in self._early])
+        self._group, self._fusion, self._count = group, wanted.fusion, count
+        self._example = example, model_state
+        model = group, wanted, weights, names, lambda arrays, own: loss(arrays, *own)
+        built = build(*model, self._example, microbatches=count, **options)
+        self.model, self._program, self._early, self._late, self._totals = built
 
     def __call__(self, microbatches: Microbatch | None) -> tuple[Leaves, Returned]:
         """Fused shards of the gradient, the last state, and each microbatch's loss and `aux`.
@@ -202,7 +129,7 @@ class Accumulation:
         """The next carry, the gradients still to add up, and the loss with its `aux`."""
         (totals, state), weight = carry, microbatch.weight
         gate = functools.partial(averages.unless_weightless, weight)
-        grads, result = self.model((microbatch, state), totals, gate)
+        grads, result = self.model.run(self._program, (microbatch, state), totals, gate)
         late = {i: gate(grads.pop(i)) for i in self._late}
         late = self._reduced(late) if self._group.stage.shards_grads else late
         state = averages.next_state(weight, state, result.model_state)
@@ -227,10 +154,6 @@ class Accumulation:
     def _zeros(self, i: int) -> jax.Array:
         zero = jnp.zeros((), self._totals[i])
         return operations.filled(self._group, zero, self.model.shardings[i])
-
-
-def _total_dtype(weight: Any) -> DType:
-    return weight.dtype if weight.dtype.kind == "c" else jnp.dtype(widest_float([weight]))
 
 
 def _finished(each: jax.Array, like: Any) -> jax.Array:

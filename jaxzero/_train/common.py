@@ -13,9 +13,10 @@ from jaxzero._core.trees import FlatParams, require_params
 from jaxzero._core.types import Batch, Params, PyTree
 from jaxzero._ir.verify import MalformedGraphError
 from jaxzero._passes.microbatches import InseparableError
-from jaxzero._train.accumulate import Objective, Results, Wanted
+from jaxzero._train.accumulate import Objective, Results
 from jaxzero._train.batch import Data
 from jaxzero._train.budget import Budget, Memory
+from jaxzero._train.build import Wanted
 from jaxzero._train.per_device import NamesNoAxisError, on_each_device
 from jaxzero._train.whole_batch import on_whole_batch
 

@@ -13,11 +13,12 @@ from jaxzero._core.param_specs import model_shardings
 from jaxzero._core.placement import place_params
 from jaxzero._core.trees import FlatParams
 from jaxzero._core.types import Batch, Params, PyTree
-from jaxzero._model.transforms import master_shardings
-from jaxzero._train.accumulate import Objective, Wanted
+from jaxzero._train.accumulate import Objective
 from jaxzero._train.batch import Data, place_data
 from jaxzero._train.budget import Attempt, Memory, compiler_options
+from jaxzero._train.build import Wanted
 from jaxzero._train.common import JittedStep, objective_of, run_model
+from jaxzero._train.transforms import master_shardings
 from jaxzero._zero import ZeroTransformation, wrapped_of
 
 

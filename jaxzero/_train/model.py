@@ -19,8 +19,9 @@ from jaxzero._model.program import gathered_type, shards_in
 from jaxzero._model.views import View
 from jaxzero._model.weights import Weights
 from jaxzero._passes.microbatches import Roles
-from jaxzero._train.accumulate import Accumulation, Loss, Microbatch, Objective, Returned, Wanted
+from jaxzero._train.accumulate import Accumulation, Loss, Microbatch, Objective, Returned
 from jaxzero._train.batch import Data
+from jaxzero._train.build import Wanted
 
 
 class Model:
@@ -89,7 +90,7 @@ class Model:
         """For the gradients at the positions `needed`, which by default are all that are wanted."""
         wanted = self.wanted if needed is None else self.wanted._replace(needed=needed)
         model = self.group, wanted, self.weights.held, self._names
-        return Accumulation(*model, loss, example, self.state, count, rows, **options)
+        return Accumulation(*model, loss, example, self.state, count, rows=rows, **options)
 
     def rows(self, shapes: Sequence[Shape], specs: Sequence[P]) -> dict[Shape, int]:
         """For each of `shapes`, the dimension that its spec splits over the data axes."""

@@ -24,11 +24,11 @@ from jaxzero._train.accumulate import (
     Objective,
     Results,
     Returned,
-    Wanted,
     scaled,
 )
 from jaxzero._train.averages import times
 from jaxzero._train.batch import Data, require_same_rows
+from jaxzero._train.build import Wanted
 
 
 class NamesNoAxisError(Exception):

@@ -26,10 +26,11 @@ from jaxzero._optimizer.wrapped import Wrapped
 from jaxzero._plan.model import MAIN, Traced
 from jaxzero._plan.plan import lasting_bytes, plan_of
 from jaxzero._plan.report import Plan
-from jaxzero._train.accumulate import Objective, Results, Wanted
+from jaxzero._train.accumulate import Objective, Results
 from jaxzero._train.averages import keep_floats_unless
 from jaxzero._train.batch import Data, place_data
 from jaxzero._train.budget import Attempt, Memory, compiler_options
+from jaxzero._train.build import Wanted
 from jaxzero._train.common import JittedStep, objective_of, run_model
 from jaxzero._zero import ZeroTransformation, wrapped_of
 

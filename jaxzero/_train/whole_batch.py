@@ -21,8 +21,9 @@ from jaxzero._optimizer.extras import as_given
 from jaxzero._passes.denominator import denominator
 from jaxzero._passes.microbatches import REMEDIES, Cut, InseparableError, Kind, best_split, weighted
 from jaxzero._train import averages
-from jaxzero._train.accumulate import Microbatch, Objective, Results, Returned, Wanted, scaled
+from jaxzero._train.accumulate import Microbatch, Objective, Results, Returned, scaled
 from jaxzero._train.batch import Data
+from jaxzero._train.build import Wanted
 from jaxzero._train.microbatches import run_once, run_split
 from jaxzero._train.model import Model
 from jaxzero._train.slices import cuts_of, dealt

@@ -20,11 +20,11 @@ from jaxzero._core.shard import Shard, is_shard, shards_are_arrays
 from jaxzero._core.sharding import Sharding, others
 from jaxzero._core.trees import FlatParams, is_array, require_params
 from jaxzero._core.types import Grads, Leaves, Params, PyTree, Shape
-from jaxzero._model.program import ModelProgram, gradients, shards_in
+from jaxzero._model.program import shards_in
 from jaxzero._model.views import View, in_first_view
 from jaxzero._model.weights import Weights
 from jaxzero._optimizer.fusion import Fusion
-from jaxzero._passes import run_passes
+from jaxzero._train.build import Wanted, build
 
 T = TypeVar("T")
 
@@ -35,15 +35,14 @@ def gather_on_use(context: DistContext, fn: Callable[..., Any]) -> Callable[...,
         shardings = [x.sharding for x in shards]
         weights = view and Weights(view, shards, shardings)
 
-        def on_arrays(arrays: list[jax.Array], _: PyTree) -> tuple[Leaves, PyTree]:
+        def on_arrays(arrays: list[jax.Array], _: PyTree) -> tuple[None, PyTree]:
             args, kwargs = rebuild(weights.typed(arrays) if weights else arrays)
-            return {}, fn(*args, **kwargs)
+            return None, fn(*args, **kwargs)
 
         held, views = (weights.held, weights.shardings) if weights else (shards, shardings)
         group = view.group if view else caller
-        program = ModelProgram(group, on_arrays, held, views, names, closes_over_local=True)
-        program.program = run_passes(program.program)
-        return _leaving(view, program()[1])
+        built = build(group, Wanted(views), held, names, on_arrays, closes_over_local=True)
+        return _leaving(view, built.model.run(built.program)[1])
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -88,27 +87,21 @@ def _value_and_grad(
         held, shardings = weights.held, weights.shardings
     trainable = [i for i, x in enumerate(flat.leaves) if is_trainable(dtype_of(x))]
 
-    def on_arrays(arrays: list[jax.Array], _: PyTree) -> tuple[Leaves, PyTree]:
-        def loss(at: Leaves) -> tuple[jax.Array, PyTree]:
-            plain = [at.get(i, x) for i, x in enumerate(arrays)]
-            plain = weights.typed(plain) if weights else plain
-            args, kwargs = rebuild(plain[count:])
-            result = loss_fn(flat.tree(plain[:count]), *args, **kwargs)
-            value = split_result(result, has_aux)[0]
-            _require_local(group, value)
-            return value, result
+    def loss(arrays: list[jax.Array], _: PyTree) -> tuple[jax.Array, PyTree]:
+        plain = weights.typed(arrays) if weights else arrays
+        args, kwargs = rebuild(plain[count:])
+        result = loss_fn(flat.tree(plain[:count]), *args, **kwargs)
+        value = split_result(result, has_aux)[0]
+        _require_local(group, value)
+        return value, result
 
-        return gradients(loss, {i: arrays[i] for i in trainable})
-
-    early = [i for i in trainable if shardings[i].zero and group.stage.shards_grads]
-    rows = _rows(caller, arguments[1])
-    program = ModelProgram(
-        group, on_arrays, held, shardings, flat.names + names, (), early, True, rows
+    wanted, rows = Wanted(shardings, trainable), _rows(caller, arguments[1])
+    model, program, _, late, _ = build(
+        group, wanted, held, flat.names + names, loss, closes_over_local=True, rows=rows
     )
-    program.program = run_passes(program.program)
-    grads, result = program()
-    late = {i: grads[i] for i in program.order_of_arrival(trainable) if i not in early}
-    grads = program.sum_replicas(grads | program.reduce(late, Fusion()), Fusion())
+    grads, result = model.run(program)
+    grads |= model.reduce({i: grads[i] for i in late}, Fusion())
+    grads = model.sum_replicas(grads, Fusion())
     grads = weights.as_stored(grads, Fusion()) if weights else grads
 
     def as_shard(i: int, x: Any) -> Shard | None:
