@@ -32,6 +32,13 @@ _CALLS = {
     "custom_vjp_call": "call_jaxpr",
     "eval_jaxpr": "call_jaxpr",
 }
+# Calls that are never inlined, but show what they compute.
+_WRAPPERS = {
+    "composite": "jaxpr",
+    "custom_partitioning": "call",
+    "custom_vmap_call": "call",
+    "shard_map": "jaxpr",
+}
 # These say where a value should live, which is for the partitioner to decide.
 _IDENTITIES = {"copy", "name", "reshard", "sharding_constraint"}
 _CALLBACKS = {"debug_callback", "debug_print", "io_callback"}
@@ -199,7 +206,26 @@ def call_jaxpr(op: Op) -> Any:
     if op.name == "call_hi_primitive":
         with op.origin.restored(on_its_mesh=True):
             return lowered(op.bind, op.inputs, op.outputs)
-    return op.params.get("jaxpr" if op.name == "shard_map" else _CALLS.get(op.name, ""))
+    if op.name == "custom_linear_solve":
+        lengths = op.params["const_lengths"]
+        read = [*range(sum(lengths[:2]), sum(lengths[:3])), *range(sum(lengths), len(op.inputs))]
+        return _on_operands(op, op.params["jaxprs"].solve, read)
+    if op.name == "cond":  # It has a branch for each platform, and all compute the same.
+        return _on_operands(op, op.params["branches"][-1], range(1, len(op.inputs)))
+    return op.params.get((_CALLS | _WRAPPERS).get(op.name, ""))
+
+
+def _on_operands(op: Op, jaxpr: Any, read: Sequence[int]) -> Any:
+    """`jaxpr`, which takes the operands of `op` at `read`, as one that takes them all."""
+    with op.origin.restored(on_its_mesh=True):
+        fn = jax.make_jaxpr(lambda *xs: jaxpr_as_fun(jaxpr)(*(xs[i] for i in read)))
+        return fn(*(x.aval for x in op.inputs))
+
+
+def function_of(op: Op) -> str:
+    """The name, the file and the line of the function that a custom rule belongs to."""
+    jaxpr = op.params.get("call_jaxpr")
+    return open_jaxpr(jaxpr)[0].debug_info.func_src_info if jaxpr else ""
 
 
 def called_body(op: Op) -> Block | None:

@@ -18,7 +18,7 @@ batch alone gives, such as a count of tokens, is computed *ahead*.
       analysis                    the `kinds` of the values, by these rules:
         propagate, ways, pieces     primitives, branches and loops
         calls, sealed, custom_rules kernels, `custom_vjp` and `shard_map`
-        chunks                      chunks of tokens that do not line up with the microbatches
+        chunks, counters, zeros     chunks of tokens that do not line up with the microbatches
         own                         the two exceptions
       tail, body, factors, parts  the programs themselves
     sweeps      decides whether the gradient needs a second forward pass

@@ -8,6 +8,8 @@ follows the rows through that.
 import abc
 from collections.abc import Mapping, Sequence
 
+from jax.extend.core import jaxprs_in_params
+
 from jaxzero._ir.graph import Op, Value
 from jaxzero._passes.microbatches.custom_rules import counts_rows_backward, needs_all_rows_backward
 from jaxzero._passes.microbatches.facts import Facts
@@ -54,12 +56,12 @@ class WithCalls(Propagation, abc.ABC):
         first = next(kind for kind in operands if kind.role == "rows")
         if is_visible:
             kinds, sees = self.look_inside(op, [kind.but(runs=1) for kind in operands])
-            if not sees and needs_all_rows_backward(op, operands, self.facts):
+            is_a_mean = any(kind.factors for kind in kinds)
+            if not sees and needs_all_rows_backward(op, operands, self.facts, is_a_mean):
                 return None
-            is_a_mean = sees or any(kind.factors for kind in kinds)
-            if not is_a_mean and counts_rows_backward(op, self.twins.ops[op], self.facts):
+            if not (sees or is_a_mean) and counts_rows_backward(op, self.twins.ops[op], self.facts):
                 return None
-        elif self.can_run_whole(op) or first.window:
+        elif self.can_run_whole(op) or first.window or _hides_jax_code(op):
             return None
         else:
             dims, sees = map(self.twins.scaled_dim, op.outputs), []
@@ -86,3 +88,8 @@ class WithCalls(Propagation, abc.ABC):
             if (dim is None and x.shape != own.shape) or not self.can_give(x, operands[-1]):
                 return None
         return operands if {*operands} != {SHARED} else None
+
+
+def _hides_jax_code(op: Op) -> bool:
+    """Such an operation is no kernel, and may do anything across rows."""
+    return op.name != "pallas_call" and any(True for _ in jaxprs_in_params(op.params))

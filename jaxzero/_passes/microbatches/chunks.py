@@ -14,29 +14,22 @@ import itertools
 import math
 from collections.abc import Hashable, Sequence
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
-from jaxzero._ir.analysis import every_op, host_copy, identity, is_known, is_zero
-from jaxzero._ir.graph import Block, Op, Value
-from jaxzero._ir.source import source_line
-from jaxzero._passes.linear import RESHAPES, uncast
+from jaxzero._ir.analysis import identity, is_zero
+from jaxzero._ir.graph import REMAT, Block, Op, Value
+from jaxzero._ir.trace import function_of
+from jaxzero._passes.linear import RESHAPES
 from jaxzero._passes.microbatches.kinds import SHARED, Kind, Window, rows
 from jaxzero._passes.microbatches.propagate import Propagation
-from jaxzero._passes.microbatches.ways import Way, is_kernel, way_through
+from jaxzero._passes.microbatches.ways import Way, way_through
+from jaxzero._passes.microbatches.zeros import is_singular, zeros_in
 
 _ALL = Window(Fraction(0), Fraction(1))
 _SUMS = ("dot_general", "reduce_sum")
 _VIEWS = RESHAPES - {"stop_gradient", "transpose"}
-_TELLING = ("axes", "axis", "dimension_numbers", "new_dtype", "permutation", "start_indices", "y")
-_ON_PADDING: dict[str, Any] = {
-    **dict.fromkeys([*RESHAPES, "convert_element_type"], lambda x: x),
-    **{name: getattr(np, full) for name, full in [("eq", "equal"), ("ne", "not_equal")]},
-    **{name: getattr(np, full) for name, full in [("gt", "greater"), ("ge", "greater_equal")]},
-    "neg": np.negative,
-    "not": np.logical_not,
-}
+_SIZES = ("length", "limit_indices", "new_sizes", "shape", "sizes", "start_indices", "strides")
 
 
 def regrouping(found: Propagation, op: Op, by_token: bool) -> Way | None:
@@ -71,8 +64,20 @@ def _padded(found: Propagation, op: Op, kind: Kind, by_token: bool) -> Kind | No
     is_at_end = not (low or interior) and high >= 0 and found.of(op.inputs[1]) == SHARED
     # The twin may be padded where the whole batch happens to need none.
     has_padding = found.twins.ops[op].params["padding_config"][kind.dim][1] > 0
+    if has_padding and not high and _may_fail_on_padding(found, op):
+        return None
     length = op.inputs[0].shape[kind.dim] + (high or has_padding)
     return _moved(op, kind, 0, length) if is_at_end and kind.window == _ALL else None
+
+
+def _may_fail_on_padding(found: Propagation, pad: Op) -> bool:
+    """A mask does not cancel a NaN. What comes after a sum over the rows sees no padding."""
+    later = found.facts.after(pad.outputs, lambda y, op: y.size > 1)
+    return any(is_singular(x.source) for x in later if x.source and _pole_of(x.source) in later)
+
+
+def _pole_of(op: Op) -> Value | None:
+    return op.inputs[op.name == "div"] if op.inputs else None
 
 
 def _sliced(found: Propagation, op: Op, kind: Kind, by_token: bool) -> Kind | None:
@@ -149,7 +154,7 @@ def as_term(found: Propagation, op: Op, kind: Kind, block: Block, by_token: bool
             return None
         first = Window(first.start, others[0].stop)
     is_padded = first.stop > 1 and (by_token or not first.is_split)
-    if is_padded and (op.name not in _SUMS or _zero_on_padding(block).isdisjoint(held)):
+    if is_padded and (op.name not in _SUMS or zeros_in(block).isdisjoint(held)):
         return None
     return kind if first.start == 0 and first.stop >= 1 else kind.but(window=Window(*first[:2]))
 
@@ -160,58 +165,52 @@ def _treatments(found: Propagation, parts: Sequence[Value]) -> set[Hashable]:
     A microbatch cuts its rows elsewhere, so it must be the same for all.
     """
     numbers: dict[Hashable, int] = {}
-    stacks: dict[Value, Value] = {}
+    passed: dict[Value, Value | int] = {}  # What each argument of a body stands for.
 
     @functools.cache
     def of(x: Value) -> Hashable:
         op, kind = x.source, found.of(x)
         if op is None:
-            return of(stacks[x]) if x in stacks else identity(x)
-        if op.name == "scan":
-            stacks.update(zip(op.blocks[0].arguments, op.inputs, strict=True))
-        if len(op.blocks) == 1:
-            return of(op.blocks[0].results[op.outputs.index(x)])
+            if x not in passed:
+                return None, identity(x)
+            return of(given) if isinstance(given := passed[x], Value) else (given, None)
+        position, way = op.outputs.index(x), found.ways.get(op)
+        if op.primitive is REMAT or (op.name == "scan" and way and way.result.role == "rows"):
+            passed.update(zip(op.blocks[0].arguments, op.inputs, strict=True))
+            return of(op.blocks[0].results[position])
         cut = [y for y in op.inputs if found.of(y).role in ("each", "rows", "term")]
-        if kind.window and op.name in ("slice", "split") and not found.of(op.inputs[0]).window:
-            return op.inputs[0]
-        if op.name in _VIEWS or (op.name == "add" and kind.role == "term" and _is_running(op, cut)):
+        is_running = len({found.of(y).window for y in cut}) == 2 or any(map(is_zero, op.inputs))
+        if op.name in _VIEWS or (op.name == "add" and kind.role == "term" and is_running):
             return of(cut[-1] if cut else op.inputs[0])
-        params = {name: x for name, x in op.params.items() if name in _TELLING}
-        where = source_line(op) if is_kernel(op) or op.blocks else ""
-        recipe = (
-            op.name,
-            repr(params),
-            where,
-            op.outputs.index(x),
-            *map(of, op.inputs + op.captures),
-        )
-        return numbers.setdefault(recipe, len(numbers))
-
-    def _is_running(add: Op, terms: list[Value]) -> bool:
-        return len({found.of(x).window for x in terms}) == 2 or any(map(is_zero, add.inputs))
+        bounds = _bounds(op, kind.dim if kind.window else None)
+        if kind.window and op.name in ("slice", "split") and not found.of(op.inputs[0]).window:
+            return op.inputs[0], bounds
+        bodies = [found.twins.bodies[op]] if op in found.twins.bodies else op.blocks
+        passed.update((y, i) for body in bodies for i, y in enumerate(body.arguments))
+        inside = [y for body in bodies for y in body.results]
+        what = (op.name, _settings(op, bool(bodies)), bounds, x.shape[1:], position)
+        return numbers.setdefault((*what, *map(of, op.inputs + inside)), len(numbers))
 
     return set(map(of, parts))
 
 
-def _zero_on_padding(block: Block) -> set[Value]:
-    """The values that are zero wherever the arrays that they come from were padded."""
-    known: dict[Value, Any] = {}
+def _settings(op: Op, has_bodies: bool) -> str:
+    """The parameters, less the bodies and the sizes, which depend on how many rows a part has."""
+    params = {name: x for name, x in op.params.items() if name not in _SIZES}
+    if has_bodies:
+        return function_of(op) + repr([x for x in params.values() if isinstance(x, int | str)])
+    return repr(params | {"slice_sizes": params.get("slice_sizes", ())[1:]})
 
-    def of(x: Value) -> Any:
-        return host_copy(uncast(x)) if is_known(uncast(x)) and not uncast(x).shape else known.get(x)
 
-    for op in every_op(block):
-        given = list(map(of, op.inputs))
-        zeros = [x is not None and not x for x in given]
-        if op.name == "scan":
-            n = op.params["carries"]
-            known.update(zip(op.blocks[0].arguments[n:], given[n:], strict=True))
-        elif op.name == "pad":
-            known[op.outputs[0]] = given[1]
-        elif (op.name in ("and", "mul") and any(zeros)) or (op.name == "div" and zeros[0]):
-            known[op.outputs[0]] = 0
-        elif op.name == "select_n" and given[0] is not None:
-            known[op.outputs[0]] = given[1 + int(given[0])]
-        elif op.name in _ON_PADDING and all(x is not None for x in given):
-            known[op.outputs[0]] = _ON_PADDING[op.name](*given)
-    return {x for x, value in known.items() if value is not None and not value}
+def _bounds(op: Op, rows: int | None) -> Hashable:
+    """Of a slice or a split, on the dimensions that it cuts other than that of the `rows`."""
+    if op.name != "slice":
+        return op.params["sizes"] if op.name == "split" and op.params["axis"] != rows else ()
+    shape, params = op.inputs[0].shape, op.params
+    each = zip(
+        params["start_indices"],
+        params["limit_indices"],
+        params["strides"] or [1] * len(shape),
+        strict=True,
+    )
+    return tuple((d, x) for d, x in enumerate(each) if d != rows and x != (0, shape[d], 1))

@@ -1,7 +1,8 @@
-"""What a `custom_vjp` does in its backward pass that its forward pass does not show."""
+"""What a custom rule does in its backward pass that its forward pass does not show."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +14,30 @@ from jaxzero._ir.analysis import every_op, host_copy, is_known, is_zero, origins
 from jaxzero._ir.evaluate import evaluate
 from jaxzero._ir.graph import ELEMENTWISE, REDUCTIONS, REMAT, Block, Op, Value, constant, like
 from jaxzero._ir.rewrite import Scan
-from jaxzero._ir.trace import called_body, emit, trace_model
+from jaxzero._ir.trace import called_body, emit, function_of, trace_model
 from jaxzero._passes.ahead import dependents
 from jaxzero._passes.linear import addends
 from jaxzero._passes.microbatches.facts import Facts
 from jaxzero._passes.microbatches.kinds import Kind
+from jaxzero._passes.microbatches.ways import way_through
 from jaxzero._passes.rows import find_rows, summed_rows
 
-_CUSTOM = ("call_hi_primitive", "custom_vjp_call")
+_CUSTOM = ("call_hi_primitive", "custom_jvp_call", "custom_vjp_call")
+_ALONG = ("argmax", "argmin", "cummax", "cumsum", "rev", "sort", "top_k")
+_JAX = str(Path(jax.__file__).parent)
 
 
-def needs_all_rows_backward(call: Op, operands: Sequence[Kind], facts: Facts) -> bool:
+def needs_all_rows_backward(
+    call: Op, operands: Sequence[Kind], facts: Facts, is_a_mean: bool = False
+) -> bool:
     """Whether the microbatches' backward passes would not add up to the whole batch's.
 
     They would not if a row's gradient depends on a sum over all rows, as in clipping by norm, or if
-    a weight's gradient is not linear in such sums, as in clipping that gradient.
+    a weight's gradient is not linear in such sums, as in clipping that gradient. A call that
+    `is_a_mean` may count rows, but all its gradients must scale with the cotangent.
     """
     dims = {i: kind.dim for i, kind in enumerate(operands) if kind.role == "rows"}
-    is_custom = call.name in _CUSTOM and not facts.to_loss.isdisjoint(call.outputs)
-    if not (is_custom and (trained := _trained(call, facts.to_loss))):
+    if not (_has_a_rule_to_check(call, facts) and (trained := _trained(call, facts.to_loss))):
         return False
     block = _pull_back(call, trained)
     given = {block.arguments[i]: dim for i, dim in dims.items()}
@@ -43,11 +49,13 @@ def needs_all_rows_backward(call: Op, operands: Sequence[Kind], facts: Facts) ->
     def reduces(op: Op) -> bool:
         if op.name in REDUCTIONS:
             return rows.get(op.inputs[0]) in op.params["axes"]
+        if op.name in _ALONG and op.inputs[0] in rows:
+            return way_through(op, 0, Kind("rows", rows[op.inputs[0]]), 1) is None
         return summed_rows(op, rows) is not None
 
-    # A count, as of a mean's tokens, depends on neither the weights nor the cotangents.
+    # A mean's count depends on neither the weights nor the cotangents.
     live = dependents(block, [block.arguments[i] for i in trained] + cotangents)
-    sums = [x for op in ops if reduces(op) for x in op.outputs if x in live]
+    sums = [x for op in ops if reduces(op) for x in op.outputs if x in live or not is_a_mean]
     totals, of_rows = dependents(block, sums if dims else cotangents), dependents(block, given)
 
     def is_curved(op: Op) -> bool:
@@ -59,13 +67,26 @@ def needs_all_rows_backward(call: Op, operands: Sequence[Kind], facts: Facts) ->
         return not ({*read} <= {*linear} and all(x in of_rows or is_zero(x) for x in others))
 
     by_row = (x for i, x in zip(trained, block.results, strict=True) if i in dims)
-    return not totals.isdisjoint(by_row) or any(map(is_curved, ops))
+    is_shifted = is_a_mean and not _scales_with(block, cotangents)
+    return is_shifted or not totals.isdisjoint(by_row) or any(map(is_curved, ops))
+
+
+def _scales_with(block: Block, cotangents: Sequence[Value]) -> bool:
+    scaled = dependents(block, cotangents)
+    sums = (op for op in every_op(block) if op.name in ("add", "add_any", "sub"))
+    terms = (x for op in sums if op.outputs[0] in scaled for x in op.inputs)
+    return all(x in scaled or is_zero(x) for x in (*block.results, *terms))
+
+
+def _has_a_rule_to_check(call: Op, facts: Facts) -> bool:
+    """JAX's own `custom_jvp` rules, such as that of `relu`, are true derivatives."""
+    is_true = call.name == "custom_jvp_call" and _JAX in function_of(call)
+    return call.name in _CUSTOM and not (is_true or facts.to_loss.isdisjoint(call.outputs))
 
 
 def counts_rows_backward(call: Op, twin: Op, facts: Facts) -> bool:
     """Whether the backward pass has other constants than its twin's, as `g / len(x)` would."""
-    is_custom = call.name in _CUSTOM and not facts.to_loss.isdisjoint(call.outputs)
-    if not (is_custom and (trained := _trained(call, facts.to_loss))):
+    if not (_has_a_rule_to_check(call, facts) and (trained := _trained(call, facts.to_loss))):
         return False
 
     def numbers(op: Op) -> set[float]:

@@ -36,6 +36,7 @@ from jaxzero._passes.microbatches.facts import reach
 from jaxzero._passes.microbatches.kinds import OWN, SHARED, TAIL, Factor, Kind
 from jaxzero._passes.microbatches.twins import is_alike
 from jaxzero._passes.microbatches.ways import Way
+from jaxzero._passes.microbatches.zeros import is_positive, vanishes_with
 
 _BOUNDS = ("k", "padding_config", "start_indices", "y")  # Parameters that no size shows.
 _ACCUMULATIONS: dict[str, Combine] = {"add": "sum", "max": "max", "min": "min"}
@@ -246,13 +247,20 @@ class Sealed(WithCalls):
             )
             if kind.role not in ("each", "rows", "term") or kind.combine != "sum" or x.size != 1:
                 continue
-            # A factor of zero could not be undone, and a reciprocal or a constant never is.
-            is_reciprocal = x.source is None or x.source.name in ("div", "integer_pow")
             differs = self.of(x).role in ("tail", "term") or not is_alike(x, own)
-            if differs and (op.name == "div" or is_reciprocal) and self._is_computable(x):
+            if differs and self._is_computable(x) and self._can_be_undone(op, at, x):
                 factor = Factor(x, own, -1 if op.name == "div" else 1, recipe(x))
                 return Way([], kind.but(factors=(*kind.factors, factor)), ignores=[op.inputs[at]])
         return None
+
+    def _can_be_undone(self, op: Op, at: int, factor: Value) -> bool:
+        """A microbatch's own count may be zero only if the sum that it divides then is too."""
+        count, made = factor if op.name == "div" else None, factor.source
+        if made and made.name == "div" and count is None and is_positive(made.inputs[0]):
+            count = made.inputs[1]
+        if factor.constant is not None or factor not in self.facts.of_data or is_positive(factor):
+            return True
+        return count is not None and vanishes_with(self._body, op.inputs[1 - at], count)
 
     def _is_computable(self, x: Value) -> bool:
         """Whether `x` comes from the batch alone, and is the same in every iteration and device."""

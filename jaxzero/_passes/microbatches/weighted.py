@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 
 from jaxzero._comm.collectives import Combine
 from jaxzero._core.dtypes import is_trainable
-from jaxzero._ir.analysis import prune
+from jaxzero._ir.analysis import every_op, prune
 from jaxzero._ir.graph import Block, Op, Value
 from jaxzero._ir.rewrite import renamed
-from jaxzero._passes.microbatches.kinds import TAIL, Factor, Kind
+from jaxzero._passes.microbatches.kinds import TAIL, Kind
 from jaxzero._passes.microbatches.sealed import Sealed
 from jaxzero._passes.microbatches.split import Cut, Roles, analysed, prepared
 from jaxzero._passes.microbatches.twins import is_alike, scaled_dim
@@ -44,18 +44,25 @@ class _AsTraced(Sealed):
         return self._or_rows(op, super().control_flow(op))
 
     def _or_rows(self, op: Op, kinds: list[Kind]) -> list[Kind]:
-        """Rows that are divided by a sum, or that have constant weights, may add up to a mean."""
-        factors: tuple[Factor, ...] = ()
-        if op.name in ("div", "dot_general", "mul") and (twin := self.twins.ops.get(op)):
-            for x, own in zip(op.inputs, twin.inputs, strict=True):
+        pairs = zip(op.outputs, kinds, strict=True)
+        return [kind if kind != TAIL else self.by_twin(x) or TAIL for x, kind in pairs]
+
+    def normalized(self, block: Block) -> set[Value]:
+        """What is made from rows that a count or a sum has gone into, and so may add up to a mean.
+
+        A layer of the model ends that, or all that follows batch norm would count.
+        """
+        facts, twins, start = self.facts, self.twins, []
+        for op in filter(twins.ops.__contains__, every_op(block)):
+            for x, own in zip(op.inputs, twins.ops[op].inputs, strict=True):
                 is_total = x.size == own.size and self.of(x).role in ("tail", "term")
-                if is_total or (x.shape and not is_alike(x, own)):
-                    factors = (Factor(x, own, -1, x),)
-        found = (
-            kind if kind != TAIL else self.by_twin(x)
-            for x, kind in zip(op.outputs, kinds, strict=True)
-        )
-        return [kind.but(factors=kind.factors or factors) if kind else TAIL for kind in found]
+                start += [x] * (is_trainable(x.dtype) and (is_total or not is_alike(x, own)))
+
+        def follows(y: Value, op: Op) -> bool:
+            return op not in facts.applications
+
+        rows = (x for x in facts.after(start, follows) if twins.scaled_dim(x) is not None)
+        return facts.after(rows, follows)
 
 
 def weighted(whole: Block | None, cut: Cut, roles: Roles, count: int) -> Weighted:
@@ -69,6 +76,7 @@ def weighted(whole: Block | None, cut: Cut, roles: Roles, count: int) -> Weighte
     found = _AsTraced(outer, None, whole, list(map(outer.of, whole.arguments)), by_token=True)
     twins, made = found.twins.values, (x for op in whole.ops for x in op.outputs)
     totals = {x for x in made if x in twins and found.of(x).but(combine="sum") == Kind("term")}
+    totals -= {x for x in found.normalized(whole) if found.of(x).combine == "sum"}
     others = [op for op in whole.ops if totals.isdisjoint(op.outputs)]
     of_key = found.facts.after(whole.arguments[i] for i in roles.key)
     parts, ops, results = dict[Value, tuple[Value, How]](), dict[Op, None](), []
@@ -77,7 +85,7 @@ def weighted(whole: Block | None, cut: Cut, roles: Roles, count: int) -> Weighte
         read = [y for y in needed.captures if y.constant is None]
         has_sums = any(found.of(y).combine == "sum" for y in read)
         may_be_a_mean = x not in totals and is_trainable(x.dtype) and has_sums
-        if read and totals.issuperset(read) and x.shape == own.shape and not may_be_a_mean:
+        if totals.issuperset(read) and x.shape == own.shape and not may_be_a_mean:
             parts |= {y: (twins[y], found.of(y).combine) for y in read}
             ops |= dict.fromkeys(needed.ops)
         else:
