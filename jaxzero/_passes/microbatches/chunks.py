@@ -174,8 +174,8 @@ def _treatments(found: Propagation, parts: Sequence[Value]) -> set[Hashable]:
             if x not in passed:
                 return None, identity(x)
             return of(given) if isinstance(given := passed[x], Value) else (given, None)
-        position, way = op.outputs.index(x), found.ways.get(op)
-        if op.primitive is REMAT or (op.name == "scan" and way and way.result.role == "rows"):
+        position = op.outputs.index(x)
+        if op.primitive is REMAT or _is_over_chunks(found, op):
             passed.update(zip(op.blocks[0].arguments, op.inputs, strict=True))
             return of(op.blocks[0].results[position])
         cut = [y for y in op.inputs if found.of(y).role in ("each", "rows", "term")]
@@ -192,6 +192,13 @@ def _treatments(found: Propagation, parts: Sequence[Value]) -> set[Hashable]:
         return numbers.setdefault((*what, *map(of, op.inputs + inside)), len(numbers))
 
     return set(map(of, parts))
+
+
+def _is_over_chunks(found: Propagation, op: Op) -> bool:
+    """The chunks are the first dimension of a stack, and their tokens the second."""
+    stacks = map(found.of, op.inputs[op.params["carries"] :] if op.name == "scan" else ())
+    is_over_rows = op.name == "scan" and op in found.ways and found.ways[op].result.role == "rows"
+    return is_over_rows or any(x.window and x.window.is_split and x.dim == 1 for x in stacks)
 
 
 def _settings(op: Op, has_bodies: bool) -> str:
