@@ -27,7 +27,7 @@ from jaxzero._sharding.trees import FlatParams, is_array, require_params
 from jaxzero._sharding.types import Batch, OptState, Params, PyTree
 from jaxzero._step.batch import Data, place_data
 from jaxzero._step.budget import Budget, MemoryBudget, types_of
-from jaxzero._step.compiling import options_for, without_rematerialization
+from jaxzero._step.compiling import options_for, options_of_step
 from jaxzero._step.evaluate import Evaluation, evaluate
 from jaxzero._step.objective import Objective, Static, objective_of
 from jaxzero._step.placed import Placed, donatable
@@ -136,9 +136,16 @@ class JittedStep:
         self, wrapped: Wrapped, fn: Callable[..., Any], memory: MemoryBudget, **options: Any
     ) -> None:
         self._wrapped, self._context = wrapped, wrapped.context
-        options["compiler_options"] = None if memory is None else without_rematerialization()
-        self._jitted = jax.jit(fn, **options)
         self._budget = None if memory is None else Budget(memory)
+        self._with_options = functools.cache(
+            lambda **chosen: jax.jit(fn, compiler_options=chosen or None, **options)
+        )
+
+    @property
+    def _jitted(self) -> Any:
+        """The compiler's options depend on the mesh, which may be set only around the call."""
+        group = locate(self._context)
+        return self._with_options(**options_of_step(group, self._budget is not None))
 
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As for a jitted function. Arguments may be abstract."""
@@ -259,7 +266,7 @@ class TrainStep(JittedStep):
 
     def _types(self, arguments: tuple[Any, ...]) -> Hashable:
         # The state's structure holds its layout, which has the shapes of all its arrays.
-        return self._placed.structure, types_of(arguments[2:4]), arguments[4]
+        return self._placed.kind, types_of(arguments[2:4]), arguments[4]
 
 
 class EvalStep(JittedStep):

@@ -79,7 +79,8 @@ class Backend:
     has_16_bit_kernels = True
     # Whether the compiler computes a gradient only when it is needed, and keeps its operands.
     puts_off_gradients = False
-    # Whether a loop can add a matmul to its carry, or read and write a part of it, with no copy.
+    # Whether a kernel can write over an operand. A loop can then add a matmul to its carry, or read
+    # and write a part of it, with no copy.
     updates_in_place = True
     # The FLOPs of a matmul that take as long as one byte of memory traffic.
     flops_per_byte = 240

@@ -120,6 +120,8 @@ class Op:
 
     @property
     def captures(self) -> list[Value]:
+        if not self.blocks:
+            return []
         return list(dict.fromkeys(value for block in self.blocks for value in block.captures))
 
     def bind(self, *operands: Any, **changed: Any) -> list[Any]:
@@ -151,7 +153,10 @@ class Block:
 
 def like(value: Value, **changed: Any) -> Value:
     """Returns a new value of `value`'s type, to serve as an operation's output or an argument."""
-    new = dataclasses.replace(value, source=None, constant=None, **changed)
+    fields = value.varies, value.aval, value.is_partial, value.splits, value.rows, value.name
+    new = Value(value.shape, value.dtype, None, None, *fields)  # `replace` takes 5 times as long.
+    for name, field in changed.items():
+        setattr(new, name, field)
     if new.dtype != value.dtype:
         new.aval = value.aval.update(dtype=new.dtype)
     return new

@@ -62,7 +62,7 @@ def spans_as_written(
 class Storage(Protocol):
     """What `Liveness` needs to know about the devices and their compiler."""
 
-    updates_in_place: bool  # Whether a loop can add a matmul to its carry with no copy.
+    updates_in_place: bool  # Whether a kernel can write over an operand, such as a loop's carry.
 
     def nbytes(self, x: Value) -> int:
         """Returns the bytes that one device holds of `x`."""
@@ -166,7 +166,7 @@ class Liveness:
                 ending[last, x.size, x.dtype.itemsize].append(x)
         for position, op in enumerate(self._block.ops):
             for i, x in enumerate(op.outputs):
-                if not (op.name in FUSIBLE or _overwrites(op, i)):
+                if not ((op.name in FUSIBLE and self._storage.updates_in_place) or _overwrites(op, i)):
                     continue
                 if x in self._spans and (free := ending[position, x.size, x.dtype.itemsize]):
                     self._spans[free.pop()][1] -= 1

@@ -11,7 +11,7 @@ from jaxzero._ir.cuts import factor_for, factors_of, site_of
 from jaxzero._ir.dataflow import Forward
 from jaxzero._ir.factors import Dim
 from jaxzero._ir.graph import Block, Op, Value
-from jaxzero._ir.primitives import RULES, SIDE_BY_SIDE
+from jaxzero._ir.primitives import ELEMENTWISE, RULES, SIDE_BY_SIDE
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.sharding import names_in
 from jaxzero._sharding.types import Axes
@@ -38,7 +38,7 @@ def batch_rows(block: Block, group: Group) -> Rows:
 def summed_rows(op: Op, rows: Rows) -> Sequence[Dim] | None:
     """If `op` sums over the rows, returns the dimension of each operand that the sum runs along."""
     dims = [rows.get(x) for x in op.inputs]
-    if all(dim is None for dim in dims):
+    if op.name in ELEMENTWISE or all(dim is None for dim in dims):
         return None
     sums = (x for x in factors_of(op) if x.combine == "sum" and x.keeps(dims))
     return next((x.in_dims for x in sums), None)
@@ -57,6 +57,10 @@ class _RowFinder(Forward[int]):
         rows = self.facts
         if op.name in SIDE_BY_SIDE:
             return list(map(self.of, op.inputs[: len(op.outputs)]))
+        if op.name in ELEMENTWISE:  # Most operations are, and need no search among factors.
+            dims = {rows[x] for x in op.inputs if x in rows and x.shape == op.outputs[0].shape}
+            if len(dims) == 1:
+                return [*dims] * len(op.outputs)
         if not any(x in rows for x in op.inputs) or summed_rows(op, rows):
             return [None] * len(op.outputs)
         guesses = (

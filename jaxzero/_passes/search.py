@@ -31,7 +31,7 @@ _ROUNDS = 3  # The most times that `Choice.saved` is corrected by the resulting 
 _NEGLIGIBLE = 0.01  # A gain of this fraction of the time or the memory is not worth another trial.
 # In a program of more operations, such as one with its layers in a list, a trial takes seconds. Its
 # layers are also saved one by one, so its time changes smoothly, and a few trials come close.
-_MOST_FOR_A_FULL_SEARCH = 1500
+_MOST_FOR_A_FULL_SEARCH = 1000
 
 
 class Trial(NamedTuple):

@@ -17,7 +17,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, get_opaque_trace_state
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 NO_MESH = AbstractMesh((), ())
@@ -86,6 +86,13 @@ def ambient_mesh() -> Mesh | AbstractMesh:
     except ValueError:  # Devices are hidden while tracing.
         return abstract
     return concrete if not concrete.empty and concrete.abstract_mesh == abstract else abstract
+
+
+def is_tracing() -> bool:
+    """Whether the caller runs under a transformation, such as `jit` or `scan`."""
+    with jax.core.eval_context():
+        top_level = get_opaque_trace_state()
+    return get_opaque_trace_state() != top_level
 
 
 def platform_of(mesh: Mesh | AbstractMesh) -> str:

@@ -84,7 +84,7 @@ def _placed(group: Group, x: Any, spec: P) -> Any:
     sharding = NamedSharding(group.mesh, spec)
     if not (np.ndim(x) or sharding.is_fully_addressable):
         return onto_mesh(group, x)
-    return jax.device_put(x, sharding)
+    return x if getattr(x, "sharding", None) == sharding else jax.device_put(x, sharding)
 
 
 def _from_processes(group: Group, x: Any) -> jax.Array:

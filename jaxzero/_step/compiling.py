@@ -1,6 +1,7 @@
-"""Compiles a step ahead of its first call, and reads its memory.
+"""Chooses the options that a step is compiled with, and reads the memory of the result.
 
-JAX keeps the executable, so the call does not compile it again.
+A step with a budget is compiled ahead of its first call. JAX keeps the executable, so the call does
+not compile it again.
 """
 
 import os
@@ -9,8 +10,22 @@ from typing import Any
 
 import jax
 
-from jaxzero._sharding.compat import platform_of
+from jaxzero._sharding.compat import is_tracing, platform_of
 from jaxzero._sharding.group import Group
+
+# XLA would join the weights of matmuls that share an operand, such as q, k and v, in every step.
+# The joined matmul then waits for all their gathers, and its result is copied apart again.
+_FOR_GATHERED_WEIGHTS = {"xla_gpu_dot_merger_threshold_mb": 0}
+
+
+def options_of_step(group: Group, has_budget: bool) -> dict[str, Any]:
+    """The `compiler_options` for `jax.jit`. What the user has set in `XLA_FLAGS` stays as it is."""
+    options: dict[str, Any] = {}
+    # JAX refuses options for a step that is called inside another jitted function.
+    if platform_of(group.mesh) == "gpu" and group.context.transport == "auto" and not is_tracing():
+        options |= _FOR_GATHERED_WEIGHTS if group.stage.shards_params and group.n > 1 else {}
+    options = {name: x for name, x in options.items() if name not in os.getenv("XLA_FLAGS", "")}
+    return options | (without_rematerialization() if has_budget else {})
 
 
 def without_rematerialization() -> dict[str, Any]:

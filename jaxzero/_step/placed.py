@@ -21,11 +21,12 @@ class Placed:
     It keeps no array, so it keeps no memory of a device.
 
     Attributes:
-        structure: That tree's structure. It stays the same object for as long as it is equal.
+        kind: A number for that tree's structure, which is quicker to hash than the structure is.
     """
 
     def __init__(self) -> None:
-        self.structure: Any = None
+        self.kind, self._kinds = 0, dict[Any, int]()
+        self._structure: Any = None
         self._group: Group | None = None
         self._shardings: list[Any] | None = None
 
@@ -35,10 +36,11 @@ class Placed:
         """Returns `place(tree)` and its leaves. A tree like the last result needs no placing."""
         leaves, structure = jax.tree.flatten(tree)
         shardings = [getattr(x, "sharding", None) for x in leaves]
-        if (shardings, group) == (self._shardings, self._group) and structure == self.structure:
+        if (shardings, group) == (self._shardings, self._group) and structure == self._structure:
             self._shardings = shardings  # The next ones will be the same objects, and quick.
             return tree, leaves
-        leaves, self.structure = jax.tree.flatten(tree := place(tree))
+        leaves, self._structure = jax.tree.flatten(tree := place(tree))
+        self.kind = self._kinds.setdefault(self._structure, len(self._kinds))
         self._group = group
         self._shardings = [x.sharding for x in leaves] if all(map(is_concrete, leaves)) else None
         return tree, leaves

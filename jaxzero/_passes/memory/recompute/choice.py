@@ -26,6 +26,7 @@ from jaxzero._passes.program import Choice
 
 # The solver stops by these two limits, since a time limit would let processes choose differently.
 _SOLVER = {"mip_rel_gap": 0.01, "node_limit": 200}
+_MOST_VARIABLES = 800  # A scanned transformer has fewer, and a list of its layers has more.
 
 
 @dataclasses.dataclass
@@ -72,10 +73,7 @@ class Decision(NamedTuple):
 
 
 def decide(problem: Problem, read: Sequence[Value], choice: Choice) -> Decision:
-    """Solves the integer program. `read` holds the values that the backward pass needs."""
-    import scipy.optimize  # Slow to import, and only a tight budget needs it.
-    import scipy.sparse
-
+    """States and solves the integer program. `read` holds the values that the backward pass needs."""
     costs, counts = problem.costs, problem.counts
 
     def made(values: Iterable[Value]) -> list[Value]:
@@ -94,7 +92,7 @@ def decide(problem: Problem, read: Sequence[Value], choice: Choice) -> Decision:
     # The variables say, in this order, whether each operation is repeated, whether each value is
     # kept, whether each value is offloaded, and by how much the kept values exceed the limit.
     first, at = len(ops), {x: i for i, x in enumerate([*ops, *values])}
-    rows = scipy.sparse.dok_array((len(needs) + 1, first + 2 * len(values) + 1))
+    rows: dict[tuple[int, int], float] = {}
     for row, (op, x) in enumerate(needs):
         rows[row, at[x]] = rows[row, at[x] + len(values)] = 1
         if x in problem.repeatable:
@@ -104,7 +102,7 @@ def decide(problem: Problem, read: Sequence[Value], choice: Choice) -> Decision:
     unit = max(choice.saved or 0, nbytes.sum() / 1000, 1)
     for i, size in enumerate(nbytes):
         rows[len(needs), first + i] = -size / unit
-    rows[len(needs), -1] = 1
+    rows[len(needs), first + 2 * len(values)] = 1
     least = [*(op is None for op, _ in needs), -(choice.saved or 0) / unit]
 
     # Keeping a value in a scan costs a write to its stack and a read. Outside a loop it costs only
@@ -114,16 +112,36 @@ def decide(problem: Problem, read: Sequence[Value], choice: Choice) -> Decision:
     resort = 100 * total / unit
     prices = np.concatenate([times, traffic, resort * nbytes + traffic, [4 * resort * unit]])
     may_offload = [choice.offloads and costs.nbytes(x) > 1024 for x in values]
-    solution = scipy.optimize.milp(
-        prices / total,
-        constraints=scipy.optimize.LinearConstraint(rows.tocsr(), least),
-        integrality=[1] * (len(prices) - 1) + [0],
-        bounds=scipy.optimize.Bounds(0, [*[1] * len(at), *may_offload, np.inf]),
-        options=dict(_SOLVER),
-    )
-    if solution.x is None:  # The solver has given up, so everything is kept.
+    solution = _solved(prices / total, rows, least, [*[1] * len(at), *may_offload, np.inf])
+    if solution is None:  # The solver has given up, so everything is kept.
         return Decision(set(), set(), int(nbytes.sum()), 0)
-    chosen = solution.x > 0.5
+    chosen = solution > 0.5
     offloaded = {x for x in values if chosen[at[x] + len(values)]}
     kept, time = nbytes[chosen[first : len(at)]].sum(), times[chosen[:first]].sum()
     return Decision({op for op in ops if chosen[at[op]]}, offloaded, int(kept), float(time))
+
+
+def _solved(
+    prices: np.ndarray,
+    rows: dict[tuple[int, int], float],
+    least: Sequence[float],
+    most: Sequence[float],
+) -> np.ndarray | None:
+    """Minimizes `prices @ x`, with `rows @ x >= least` and `0 <= x <= most`.
+
+    Every variable but the last is an integer. A large program is first solved in fractions. Only
+    the limit on bytes makes any variable a fraction, so few are, and only those are searched.
+    """
+    import scipy.optimize  # Slow to import, and only a tight budget needs it.
+    import scipy.sparse
+
+    matrix = scipy.sparse.csr_array((list(rows.values()), tuple(np.transpose(list(rows)))))
+    constraints = scipy.optimize.LinearConstraint(matrix, least)
+    is_integer, bounds = np.arange(len(prices)) < len(prices) - 1, (0, np.array(most, float))
+    if len(prices) > _MOST_VARIABLES:
+        x = scipy.optimize.milp(prices, constraints=constraints, bounds=bounds).x
+        is_settled = is_integer & (abs(x - x.round()) < 1e-6)
+        bounds = np.where(is_settled, x.round(), 0), np.where(is_settled, x.round(), most)
+    return scipy.optimize.milp(
+        prices, constraints=constraints, integrality=is_integer, bounds=bounds, options={**_SOLVER}
+    ).x

@@ -34,6 +34,7 @@ from jaxzero._sharding.sharding import names_in
 
 ArrayCut = tuple[Value, Dim]  # An array and the dimension along which it is tiled, or None.
 _CHEAP = ELEMENTWISE | RESHAPES | {"iota"}
+_THINNEST = 4  # XLA compiles slower kernels for a tile of fewer positions, such as a single head.
 
 
 class Loop(NamedTuple):
@@ -64,8 +65,8 @@ class Chain(NamedTuple):
             its own rows. Otherwise it is 1.
         size: The length of a tile, in each group.
         rank: The sort key for chains, where lower is better: the bytes of the largest array that
-            remains, then whether every iteration communicates, then the bytes that the loops read
-            and write repeatedly.
+            remains, then whether every iteration communicates, then whether a tile is very thin,
+            then the bytes that the loops read and write repeatedly.
     """
 
     ways: dict[Op, Factor]
@@ -183,7 +184,8 @@ class ChainFinder:
         cuts = (cut for cut in inputs + outputs if cut[1] is not None)
         sends = any(costs.is_like_a_weight(cut[0]) or cut in costs.model_dims for cut in cuts)
         traffic = count * sum(costs.nbytes(x) for x, at in inputs + 4 * outputs if at is None)
-        return Chain(ways, dims, loops, length, groups, size, (largest, sends, traffic))
+        rank = largest, sends, size < _THINNEST, traffic
+        return Chain(ways, dims, loops, length, groups, size, rank)
 
     def _grown(self, seed: Value, dim: int) -> dict[Op, Factor]:
         """Returns the operations that the cut of `seed` along `dim` reaches, with their factors.
