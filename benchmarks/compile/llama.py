@@ -35,6 +35,7 @@ TUNED_FLAGS = {
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**26,
     "xla_gpu_enable_all_gather_combine_by_dim": False,
     "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
+    "xla_gpu_dot_merger_threshold_mb": 0,  # jaxzero sets this one too.
 }
 
 

@@ -21,7 +21,7 @@ from benchmarks.tables import markdown
 from benchmarks.workloads.compiled import memory_of
 from benchmarks.workloads.models import BY_HAND, MODELS, PLAIN, Model, Style
 
-DEVICES, STEPS, BUDGETS = 2, 11, 10
+DEVICES, STEPS, BUDGETS = 2, 21, 10
 
 
 class Run:
@@ -40,6 +40,11 @@ class Run:
         self.weights = jax.device_get(tx.gather(self._held[0]))
         compiled = self._step.lower(*self._held, *self._data).compile()
         self.peak = memory_of(compiled)["peak_bytes"]
+
+    def estimate(self) -> float:
+        """The time by which the budget's search has chosen this program."""
+        reports = self._step.trace(*self._held, *self._data).out_info[1]
+        return sum(report.estimate.chosen.time for report in reports)
 
     def seconds(self) -> float:
         started = time.perf_counter()
@@ -62,6 +67,12 @@ def within(model: Model, memory: int, plain: Run) -> Run:
     return run
 
 
+def worst_cliff(times: list[float]) -> str:
+    """The largest ratio of a budget's time to that of any smaller budget."""
+    pairs = zip(itertools.accumulate(times, min), times[1:], strict=False)
+    return f"{max(later / best for best, later in pairs):.2f}x"
+
+
 def compare(model: Model, sweeps: bool) -> list[str]:
     plain, rewrite = Run(model, PLAIN), Run(model, BY_HAND)
     cells, least = [f"{x.peak / 1e6:.1f}" for x in (plain, rewrite)], int(1.1 * rewrite.peak)
@@ -71,11 +82,8 @@ def compare(model: Model, sweeps: bool) -> list[str]:
     cells += [f"{theirs / own:.2f}x", f"{ours.first_call / plain.first_call:.1f}x"]
     if sweeps:
         budgets = np.geomspace(least, plain.peak, BUDGETS)[1:]
-        times = medians([ours, *(within(model, int(x) + 1, plain) for x in budgets)])
-        worst = max(
-            b / a for a, b in zip(itertools.accumulate(times, min), times[1:], strict=False)
-        )
-        cells.append(f"{worst:.2f}x")
+        runs = [ours, *(within(model, int(x) + 1, plain) for x in budgets)]
+        cells += map(worst_cliff, ([run.estimate() for run in runs], medians(runs)))
     return cells
 
 
@@ -87,7 +95,7 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", DEVICES)
     peaks = ["Peak, MB: plain", "rewrite", "budget"]
     rows = [["", *peaks, "ms: rewrite / budget", "Speed", "First call, against no budget"]]
-    rows[0] += ["Worst time, against any smaller budget"] * args.sweep
+    rows[0] += ["Worst cliff: estimated", "measured"] * args.sweep
     for name in args.only:
         rows.append([name, *compare(MODELS[name], args.sweep)])
         print(rows[-1], file=sys.stderr)

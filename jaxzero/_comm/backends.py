@@ -86,6 +86,8 @@ class Backend:
     flops_per_byte = 240
     # The bytes of memory traffic that take as long as starting a kernel.
     launch_bytes = 10**7
+    # An array of up to this many bytes is likely to stay in a cache, and so is quicker to use.
+    cached_bytes = 0
     # How many times as long a byte takes between two devices, or between a device and its host, as
     # in the device's own memory.
     device_link_cost = 8
@@ -192,7 +194,7 @@ class _Cpu(Backend):
     carried_fraction = 0
     has_16_bit_kernels = False
     puts_off_gradients = True
-    flops_per_byte, launch_bytes = 10, 10**4
+    flops_per_byte, launch_bytes, cached_bytes = 10, 10**4, 2**19
     device_link_cost = 1  # The devices of a process share one memory.
     updates_in_place = has_own_memory = False
     most_buckets_in_a_leaf = 4  # A larger buffer is allocated from the system in every step.

@@ -166,7 +166,9 @@ class Liveness:
                 ending[last, x.size, x.dtype.itemsize].append(x)
         for position, op in enumerate(self._block.ops):
             for i, x in enumerate(op.outputs):
-                if not ((op.name in FUSIBLE and self._storage.updates_in_place) or _overwrites(op, i)):
+                if not (
+                    (op.name in FUSIBLE and self._storage.updates_in_place) or _overwrites(op, i)
+                ):
                     continue
                 if x in self._spans and (free := ending[position, x.size, x.dtype.itemsize]):
                     self._spans[free.pop()][1] -= 1

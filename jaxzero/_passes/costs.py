@@ -28,6 +28,8 @@ from jaxzero._passes.program import ADD_LAYER, GET_LAYER, SET_LAYER, Program
 from jaxzero._passes.records import records_of
 from jaxzero._passes.rows import batch_rows, find_rows
 
+_CACHED = 0.7  # The time of a byte that is in a cache, as a kernel sees it on a CPU.
+
 
 class Costs:
     """The sizes and times of the values and operations of `program`.
@@ -85,13 +87,17 @@ class Costs:
             layer = op.outputs[0] if op.primitive is GET_LAYER else op.inputs[1]
             return 2 * self.nbytes(layer) / math.prod(x.n for x in layer.splits if x.by_zero)
         if op.name in ELEMENTWISE or op.name == "iota":  # Most are fused into their neighbours.
-            return sum(map(self.nbytes, op.outputs)) / 4
+            return sum(map(self._traffic, op.outputs)) / 4
         if op.name.startswith("dynamic_"):  # Only the slice is read and written.
             return 2 * min(self.nbytes(x) for x in arrays if x.shape or x in op.outputs)
         parts = max((self.parts.get(x, 1) for x in arrays), default=1)
         computing = flops(op, counted=self._have_flops) / self._backend.flops_per_byte / parts
-        traffic = sum(map(self.nbytes, arrays))
+        traffic = sum(map(self._traffic, arrays))
         return max(computing, self._sending(op), traffic) + self._backend.launch_bytes
+
+    def _traffic(self, x: Value) -> float:
+        nbytes = self.nbytes(x)
+        return nbytes * _CACHED if nbytes <= self._backend.cached_bytes else nbytes
 
     def _sending(self, op: Op) -> float:
         """Returns the time that the collectives of `op` spend on the links between devices."""

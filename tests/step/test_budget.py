@@ -222,3 +222,13 @@ def test_a_budget_is_checked_again_for_another_sharding_or_mesh():
     for devices, spec in [(2, jax.P()), (1, jax.P("data"))]:
         with pytest.raises(ValueError, match="does not fit"):
             run(devices, spec)
+
+
+def test_a_step_on_gpus_gets_options_unless_the_user_or_an_outer_jit_decides(monkeypatch):
+    as_gpus(monkeypatch)
+    group = locate(wrapped_of(sharded(stage=3)).context)
+    options = functools.partial(compiling.options_of_step, group, has_budget=False)
+    assert options() == {"xla_gpu_dot_merger_threshold_mb": 0}
+    assert jax.jit(options)() == {}
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_dot_merger_threshold_mb=64")
+    assert options() == {}

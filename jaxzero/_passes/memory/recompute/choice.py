@@ -73,7 +73,7 @@ class Decision(NamedTuple):
 
 
 def decide(problem: Problem, read: Sequence[Value], choice: Choice) -> Decision:
-    """States and solves the integer program. `read` holds the values that the backward pass needs."""
+    """Solves the integer program. `read` holds the values that the backward pass needs."""
     costs, counts = problem.costs, problem.counts
 
     def made(values: Iterable[Value]) -> list[Value]:
