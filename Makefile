@@ -8,7 +8,7 @@ NEWEST ?= $(or $(shell .ci/newest-python),$(PYTHON))
 CASES ?= not exhaustive
 BENCH = PYTHONPATH=.:examples
 
-.PHONY: demo test lint wheel-test bench bench-peers bench-gpu bench-compile
+.PHONY: demo test lint wheel-test bench bench-peers bench-hosts bench-gpu bench-compile
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/train_lm.py $(ARGS)
@@ -36,6 +36,9 @@ bench: .venv-bench/ready
 bench-peers: .venv-peers/ready
 	$(MAKE) bench ARGS="--torch-python .venv-peers/bin/python $(ARGS)"
 
+bench-hosts: .venv-bench/ready .venv-peers/ready
+	$(BENCH) .venv-bench/bin/python -m benchmarks.hosts --torch-python .venv-peers/bin/python --plot docs/hosts.png $(ARGS)
+
 bench-gpu: .venv-gpu/ready
 	.venv-gpu/bin/python -m benchmarks.run.one_device $(ARGS)
 
@@ -46,6 +49,7 @@ bench-compile: .venv-gpu/ready .venv-bench/ready
 	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only optimizer=muon layers=scanned stage=3
 	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only step=offload layers=scanned layers=70b mesh=8 stage=3
 	.venv-gpu/bin/python -m benchmarks.compile.budget --plot docs/budget.png
+	.venv-gpu/bin/python -m benchmarks.compile.nodes
 	.venv-gpu/bin/python -m benchmarks.compile.published
 	.venv-gpu/bin/python -m benchmarks.compile.plan
 	.venv-gpu/bin/python -m benchmarks.compile.command

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jaxzero
 from benchmarks import peers
 from benchmarks.workloads.compiled import abstract
-from benchmarks.workloads.llama import Optimizer, loss, specs
+from benchmarks.workloads.llama import Optimizer, data_axes, loss, specs
 
 
 class Training(NamedTuple):
@@ -27,11 +27,17 @@ class Training(NamedTuple):
 
 
 def annotated(
-    mesh: Mesh, shapes: Any, stage: int, optimizer: Optimizer, own_loss: Any = None
+    mesh: Mesh,
+    shapes: Any,
+    stage: int,
+    optimizer: Optimizer,
+    own_loss: Any = None,
+    microbatches: int = 1,
 ) -> Training:
     """Builds the step under `jit` with annotations, where the compiler sums gradients in bf16.
 
     An `own_loss` replaces Llama's. It is given `pin`, which keeps an activation split by rows.
+    The state is replicated over an axis "nodes", which is hybrid sharding.
     """
     model = "model" if "model" in mesh.shape else None
     sharded, replicated = peers.on(mesh, specs(shapes, "data", model)), peers.on(mesh, P())
@@ -55,16 +61,27 @@ def annotated(
     )
 
     def pin(x: jax.Array) -> jax.Array:
-        return lax.with_sharding_constraint(x, peers.on(mesh, P("data"))) if x.ndim else x
+        return lax.with_sharding_constraint(x, peers.on(mesh, P(data_axes(mesh)))) if x.ndim else x
 
     def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
         return jax.checkpoint(lambda p, x: pin(fn(p, pin(x))))
 
-    def step(params: Any, state: Any, rows: jax.Array) -> Any:
+    def gradient(params: Any, rows: jax.Array) -> Any:
         fn = (
             functools.partial(own_loss, pin=pin) if own_loss else functools.partial(loss, wrap=wrap)
         )
-        grads = lax.with_sharding_constraint(jax.grad(fn)(params, rows), sharded)
+        return lax.with_sharding_constraint(jax.grad(fn)(params, rows), sharded)
+
+    def accumulated(params: Any, rows: jax.Array) -> Any:
+        def add(total: Any, rows: jax.Array) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, gradient(params, pin(rows))), None
+
+        zeros = lax.with_sharding_constraint(optax.tree.zeros_like(params), sharded)
+        parts = rows.reshape(-1, microbatches, rows.shape[1]).swapaxes(0, 1)
+        return optax.tree.scale(1 / microbatches, lax.scan(add, zeros, parts)[0])
+
+    def step(params: Any, state: Any, rows: jax.Array) -> Any:
+        grads = (accumulated if microbatches > 1 else gradient)(params, rows)
         updates, inner = optimizer.update(optax.tree.cast(grads, jnp.float32), state[1], state[0])
         masters = optax.apply_updates(state[0], updates)
         params = lax.with_sharding_constraint(optax.tree.cast(masters, jnp.bfloat16), sharded)
@@ -84,10 +101,12 @@ def with_jaxzero(
     optimizer: Optimizer,
     own_loss: Any = loss,
     memory: int | str | None = None,
+    microbatches: int = 1,
     **settings: Any,
 ) -> Training:
     model = specs(shapes, None, "model") if "model" in mesh.shape else None
     settings |= {"stage": stage, "group_bucket_size": "auto", "param_specs": model}
+    settings |= {"replica_axis": "nodes"} if "nodes" in mesh.shape else {}
     tx = jaxzero.zero(optimizer, "data", mesh=mesh, **settings)
     # Devices that are only compiled for drop a sharding's memory kind. An abstract mesh keeps it.
     placing = jaxzero.zero(optimizer, "data", mesh=mesh.abstract_mesh, **settings)
@@ -99,7 +118,8 @@ def with_jaxzero(
     params = tx.shard_params(shapes)
     arguments = params, jax.eval_shape(tx.init, params)
     placed = abstract(arguments, (placing if tx.context.offload else tx).shardings(arguments))
-    return Training(jaxzero.train_step(own_loss, tx, memory=memory), start, placed, tx.gather)
+    step = jaxzero.train_step(own_loss, tx, memory=memory, microbatches=microbatches)
+    return Training(step, start, placed, tx.gather)
 
 
 STEPS = {

@@ -190,6 +190,9 @@ def zero(
     skip_nonfinite: bool | None = None,
     param_specs: Specs | Callable[[Params], Specs] = None,
     offload: bool = False,
+    devices_per_node: int | None = None,
+    internode_gbps: float = 400,
+    internode_dtype: DTypeLike | None = None,
 ) -> ZeroTransformation:
     """Keeps one N-th of an optimizer's state on each of N devices.
 
@@ -225,7 +228,8 @@ def zero(
         transport: "psum_scatter" is one reduce-scatter for each bucket. "all_to_all" sends
             gradients in their own dtype and sums them on arrival, which halves the bytes of 16-bit
             ones. "auto" chooses by the backend and its topology, and is the default with "auto"
-            buckets. Every one sums in `reduce_dtype`. Stage 1 always all-reduces.
+            buckets. Across nodes it sends in two levels: inside each node, and between them. Every
+            one sums in `reduce_dtype`. Within one node, stage 1 always all-reduces.
         replica_axis: A second data-parallel axis, over which gradients are reduced and the state is
             replicated.
         loss_scale: For float16: a number, "dynamic" or a `DynamicLossScale`.
@@ -237,6 +241,13 @@ def zero(
             default, model axes are read from the arrays that `init` or `shard_params` is given.
         offload: Keep the masters and the optimizer's state in pinned host memory, and stream them
             through the device in each step. Not under `pmap`.
+        devices_per_node: How many consecutive devices of the mesh have fast links between them. By
+            default it is read from the devices: an NVLink domain, a TPU slice, or a CPU process.
+            Give it for a plan, and for devices that are only compiled for.
+        internode_gbps: The gigabits a second that one node can send. It guides the choices of a
+            memory budget.
+        internode_dtype: What gradients are rounded to while they cross between nodes: "bfloat16",
+            "int8" or "int4". Sums are still taken in `reduce_dtype`, and no weight is rounded.
     """
     if not (callable(getattr(optimizer, "init", None)) and hasattr(optimizer, "update")):
         raise TypeError(
@@ -260,6 +271,9 @@ def zero(
         skip_nonfinite=skip_nonfinite,
         param_specs=param_specs,
         offload=offload,
+        devices_per_node=devices_per_node,
+        internode_gbps=internode_gbps,
+        internode_dtype=internode_dtype,
     )
     wrapped = Wrapped(optax.with_extra_args_support(optimizer), context)
     return ZeroTransformation(MethodType(init.init, wrapped), MethodType(checked_update, wrapped))

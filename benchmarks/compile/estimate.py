@@ -1,11 +1,13 @@
 """An estimate of a step's time on an H100, from the order of the kernels in its scheduled HLO.
 
-The device has two streams. One runs the kernels, each for as long as its matmuls or its memory
-traffic take, whichever is more. The other runs the collectives, one at a time, and the first stream
-waits wherever it needs a result that has not arrived. Nothing is fitted to a run, so the estimate
-serves to compare two programs, and is no measurement.
+One stream runs the kernels, each for as long as its matmuls or its memory traffic take, whichever
+is more. Another runs the collectives, one at a time, and the first stream waits wherever it needs a
+result that has not arrived. Across nodes of 8, a collective takes at least as long as its bytes on
+the node's link, and those that XLA has marked as inside a node have a third stream. Nothing is
+fitted to a run, so the estimate serves to compare two programs, and is no measurement.
 """
 
+import collections
 import functools
 import math
 from typing import NamedTuple
@@ -17,6 +19,7 @@ from jaxzero._plan.hlo import Computation, Instruction, Module, numbers
 FLOPS_PER_SECOND = 989e12 * 0.7
 MEMORY_BYTES_PER_SECOND = 3.35e12 * 0.85
 LINK_BYTES_PER_SECOND = 450e9 * 0.8
+NODE, NODE_LINK_EFFICIENCY = 8, 0.9
 KERNEL_LAUNCH, COLLECTIVE_LAUNCH = 3e-6, 15e-6
 ASSUMPTIONS = (
     f"Times are estimates, and nothing was run. Matmuls go at {FLOPS_PER_SECOND / 1e12:.0f} "
@@ -40,19 +43,27 @@ class Seconds(NamedTuple):
         return Seconds(*(a + count * b for a, b in zip(self, other, strict=True)))
 
 
-def estimate(module: Module) -> Seconds:
+def between_nodes(nbytes: float, gbps: float) -> float:
+    """The seconds for `nbytes` to leave a node that sends `gbps` gigabits a second."""
+    return 8 * nbytes / (1e9 * gbps * NODE_LINK_EFFICIENCY)
+
+
+def estimate(module: Module, gbps: float = 3200) -> Seconds:
     @functools.cache
     def run(name: str) -> Seconds:
         computation, clock = module.computations[name], Seconds()
-        link_busy_until, arrivals = 0.0, dict[str, float]()
+        busy_until, arrivals = collections.defaultdict[bool, float](float), dict[str, float]()
         for op in computation.values():
             needed_at = 0.0
             if op.opcode in ("call", "while"):
                 clock = clock.plus(run(op.callees[0]), op.repeats)
             elif nbytes := module.sent_by(op, computation):
-                duration = COLLECTIVE_LAUNCH + nbytes / LINK_BYTES_PER_SECOND
-                link_busy_until = arrivals[op.name] = max(link_busy_until, sum(clock)) + duration
-                needed_at = 0 if op.opcode.endswith("-start") else link_busy_until
+                leaving = module.leaving_by(op, computation, NODE)
+                duration = max(nbytes / LINK_BYTES_PER_SECOND, between_nodes(leaving, gbps))
+                stream = "SCALE_UP_FABRIC" in op.text and not leaving
+                started = max(busy_until[stream], sum(clock)) + COLLECTIVE_LAUNCH
+                busy_until[stream] = arrivals[op.name] = started + duration
+                needed_at = 0 if op.opcode.endswith("-start") else arrivals[op.name]
             elif op.opcode.endswith("-done"):
                 needed_at = arrivals.get(op.operands[0], 0)
             elif op.opcode not in _NO_KERNEL:

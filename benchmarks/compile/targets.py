@@ -1,4 +1,4 @@
-"""The devices that a step is compiled for: 8 CPU devices, or 8 H100s that need not exist."""
+"""The devices that a step is compiled for: 8 CPU devices, or H100s that need not exist."""
 
 import jax
 import numpy as np
@@ -27,6 +27,7 @@ H100 = {
 
 
 def mesh_for(target: str) -> Mesh:
+    """`target` is "cpu-8", or a number of H100s in nodes of 8, as in "h100-32"."""
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     if target == "cpu-8":
@@ -39,6 +40,9 @@ def mesh_for(target: str) -> Mesh:
             'device_description_str: "NVIDIA H100 80GB HBM3"'
         )
         devices = topologies.get_topology_desc(
-            "h100", "cuda", target_config=config, topology="1x1x8"
+            "h100",
+            "cuda",
+            target_config=config,
+            topology=f"{int(target.partition('-')[2]) // 8}x1x8",
         ).devices
     return Mesh(np.array(devices), ("data",))

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 Optimizer = optax.GradientTransformation
@@ -63,6 +64,11 @@ class Llama:
 
 def _bf16(shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
     return {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in shapes.items()}
+
+
+def data_axes(mesh: Mesh) -> tuple[str, ...]:
+    """The axes that split the batch: "data", and before it "nodes" if the mesh has replicas."""
+    return tuple(axis for axis in mesh.axis_names if axis != "model")
 
 
 def specs(shapes: Any, data: str | None, model: str | None) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def kernel(mesh: Mesh) -> Attend:
         def on_device(*own: jax.Array) -> Any:
             return jax.ffi.ffi_call(KERNEL, results(*own))(*own)
 
-        specs = {"in_specs": P("data"), "out_specs": P("data")}
+        specs = dict.fromkeys(["in_specs", "out_specs"], P(llama.data_axes(mesh)))
         return jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(*operands)
 
     def with_residuals(*qkv: jax.Array) -> tuple[jax.Array, Any]:

@@ -31,13 +31,30 @@ The functions exported here run on one device, inside `pmap` or `shard_map`. `op
     transports    packs, sends and unpacks. Start reading here.
     collectives   decides what is sent, as `Collective` records, which a plan reads too
     buckets       says when a bucket is full
-    levels        sends a collective in several steps, such as inside nodes and then across them
+    levels        divides a collective into steps, such as inside nodes and then between them
+    routes        chooses those steps, and the kind and the dtype of each
+    wire          sends one packed buffer through them
+    rounding      turns gradients into 8 or 4 bits, for `internode_dtype`
     backends      holds what differs between CPUs, GPUs and TPUs
     topology      finds out how the devices are linked
     owners        moves whole matrices to the devices that work on them, and back
     reshapes      reshapes a sharded array without gathering it
 """
 
-from jaxzero._comm.transports import all_gather, all_reduce, reduce_scatter, send, sum_replicas
+from jaxzero._comm.transports import (
+    all_gather,
+    all_reduce,
+    reduce_scatter,
+    send,
+    sum_between_nodes,
+    sum_replicas,
+)
 
-__all__ = ["all_gather", "all_reduce", "reduce_scatter", "send", "sum_replicas"]
+__all__ = [
+    "all_gather",
+    "all_reduce",
+    "reduce_scatter",
+    "send",
+    "sum_between_nodes",
+    "sum_replicas",
+]

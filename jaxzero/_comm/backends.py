@@ -19,7 +19,8 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxzero._comm.buckets import MOST_ELEMENTS, BucketLimits
-from jaxzero._comm.topology import grid_of, shares_a_switch
+from jaxzero._comm.levels import Groups
+from jaxzero._comm.topology import are_nodes_known, grid_of, nodes_along
 from jaxzero._sharding.compat import barrier, is_typed_as_sharded, platform_of, vary, varying_axes
 from jaxzero._sharding.dtypes import as_bits, from_bits
 from jaxzero._sharding.group import Group
@@ -29,6 +30,7 @@ from jaxzero._sharding.types import Axes, DType, PyTree, Shape
 
 Columns = Sequence[jax.Array]
 PACKED_LIMITS = BucketLimits(bucket=2**28, leaf=2**27)  # These fit a layer of a large model.
+_USUAL_NODE = 8  # Up to this many devices are assumed to be close together, if that is not known.
 
 
 @jax.tree_util.register_dataclass
@@ -51,7 +53,13 @@ class Overlap:
         """
         if not self.marks:
             return result
-        return barrier([result, vary(self.marks[-1], varying_axes(result))])[0]
+        mark = vary(self.marks[-1], varying_axes(result))
+        # XLA drops from a barrier an operand that nothing else reads, so there are two.
+        return barrier([barrier([result, mark])[0], mark])[0]
+
+    def first_half(self) -> "Overlap":
+        """For the first of two transfers that share the matmuls: it ends at the mark before."""
+        return Overlap(self.is_packed, self.marks[:-1])
 
 
 NO_OVERLAP = Overlap()
@@ -92,19 +100,23 @@ class Backend:
     # in the device's own memory.
     device_link_cost = 8
     host_link_cost = 100
+    # The bytes of memory traffic in a second, by which a link between nodes is priced.
+    bytes_per_second = 2.85e12
+    # Whether its reduce-scatter sends no more bytes than an all-to-all of the same dtype does.
+    scatters_between_nodes = True
     # Whether the device's memory is separate from the host's.
     has_own_memory = True
     # A leaf of more than this many buckets is sent in chunks, if the bucket size is "auto".
     most_buckets_in_a_leaf = math.inf
 
     def sums_on_arrival(self, group: Group, axes: Axes, widening: float) -> bool:
-        """Whether to send gradients by an all-to-all and add them up where they arrive.
+        """Whether a node sends gradients by an all-to-all, and adds them up where they arrive.
 
         An all-to-all can send 16-bit gradients as they are. A reduce-scatter sends them in the
         dtype of the sum, which is `widening` times as wide.
         """
-        # Without a common switch, an all-to-all would send most of its bytes over the slow links.
-        return widening > 1 and shares_a_switch(group, axes)
+        # A flat all-to-all over several nodes would send most of its bytes over the slow links.
+        return widening > 1 and (are_nodes_known(group) or group.size(axes) <= _USUAL_NODE)
 
     def sends_in_place(self, split: Split) -> bool:
         """Whether a leaf that is alone in its bucket is sent as it is, with no packing."""
@@ -139,13 +151,13 @@ class Backend:
         return [lax.slice_in_dim(buffer, start, start + n, axis=dim) for start, n in pairs]
 
     def sum_by_all_to_all(
-        self, x: jax.Array, split: Split, dtype: DType, overlap: Overlap
+        self, x: jax.Array, split: Split, groups: Groups | None, dtype: DType, overlap: Overlap
     ) -> jax.Array:
         """Equals a reduce-scatter in `dtype`, but sends `x` in its own dtype."""
         dim = split.dim
         parts = as_bits(x).reshape(*x.shape[:dim], split.n, -1, *x.shape[dim + 1 :])
-        parts = overlap.delay_use(lax.all_to_all(parts, split.axes, dim, dim, tiled=True))
-        return from_bits(parts, x.dtype).astype(dtype).sum(dim)
+        parts = lax.all_to_all(parts, split.axes, dim, dim, axis_index_groups=groups, tiled=True)
+        return from_bits(overlap.delay_use(parts), x.dtype).astype(dtype).sum(dim)
 
     def after(self, x: PyTree, earlier: PyTree) -> tuple[PyTree, PyTree]:
         """Returns `(x, earlier)`, tied so that `x` cannot be used until `earlier` exists."""
@@ -168,8 +180,8 @@ class _Tpu(Backend):
     def sums_on_arrival(self, group: Group, axes: Axes, widening: float) -> bool:
         # A byte of a reduce-scatter crosses one link, and one of an all-to-all several.
         grid = grid_of(group, axes)
-        # If the grid is unknown, up to 8 chips are assumed to be close together.
-        return grid.mean_hops < widening if grid else widening > 1 and group.size(axes) <= 8
+        is_near = nodes_along(group, axes).size <= _USUAL_NODE
+        return grid.mean_hops < widening if grid else widening > 1 and is_near
 
     def sends_in_place(self, split: Split) -> bool:
         return True
@@ -196,6 +208,7 @@ class _Cpu(Backend):
     puts_off_gradients = True
     flops_per_byte, launch_bytes, cached_bytes = 10, 10**4, 2**19
     device_link_cost = 1  # The devices of a process share one memory.
+    bytes_per_second = 1e10
     updates_in_place = has_own_memory = False
     most_buckets_in_a_leaf = 4  # A larger buffer is allocated from the system in every step.
     _CACHED = 2**20  # A bucket of up to this many elements is cheap to copy.
@@ -244,11 +257,12 @@ class _Cpu(Backend):
         ]
 
     def sum_by_all_to_all(
-        self, x: jax.Array, split: Split, dtype: DType, overlap: Overlap
+        self, x: jax.Array, split: Split, groups: Groups | None, dtype: DType, overlap: Overlap
     ) -> jax.Array:
         # On a CPU the split is always on the first dimension, so the buffer can be flattened. If it
         # were not flat, XLA might lay out a part that is all padding differently, and then fail.
-        rows = lax.all_to_all(as_bits(x).reshape(-1), split.axes, 0, 0, tiled=True)
+        rows = as_bits(x).reshape(-1)
+        rows = lax.all_to_all(rows, split.axes, 0, 0, axis_index_groups=groups, tiled=True)
         # A reduction over a leading dimension is several times slower than these additions.
         terms = (from_bits(row, x.dtype).astype(dtype) for row in jnp.split(rows, split.n))
         return functools.reduce(jnp.add, terms).reshape(-1, *x.shape[1:])
@@ -279,6 +293,7 @@ class _Gloo(_Cpu):
     """The backend of CPU devices in several processes, which communicate through Gloo."""
 
     auto_limits = BucketLimits(bucket=2**20, leaf=2**19)
+    scatters_between_nodes = False
 
     def sums_on_arrival(self, group: Group, axes: Axes, widening: float) -> bool:
         return widening > 1
@@ -298,11 +313,6 @@ def backend_of(group: Group) -> Backend:
 def carried_fraction(group: Group) -> float:
     """The backend's fraction, or less on few devices: they send less, but copy just as much."""
     return min(backend_of(group).carried_fraction, (1 - 1 / group.n) / 5)
-
-
-def is_in_mesh_order(group: Group, axes: Axes) -> bool:
-    """Whether `axes` are in the mesh's order, so that groups of devices can go by `axis_index`."""
-    return axes == tuple(axis for axis in group.mesh.axis_names if axis in axes)
 
 
 def bucket_limits(group: Group, overlap: Overlap = NO_OVERLAP) -> BucketLimits:

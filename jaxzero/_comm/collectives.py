@@ -12,25 +12,19 @@ from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxzero._comm.backends import (
-    NO_OVERLAP,
-    Overlap,
-    backend_of,
-    bucket_limits,
-    is_in_mesh_order,
-)
+from jaxzero._comm import routes
+from jaxzero._comm.backends import NO_OVERLAP, Overlap, backend_of, bucket_limits
 from jaxzero._comm.buckets import fill_buckets
-from jaxzero._comm.levels import Levels, level_of
-from jaxzero._comm.topology import grid_of
+from jaxzero._comm.levels import CollectiveKind, Level, Levels
+from jaxzero._comm.rounding import BLOCK, padded_size
+from jaxzero._comm.routes import sum_dtype
+from jaxzero._comm.topology import devices_in_a_node, nodes_along
 from jaxzero._sharding.compat import varying_axes
 from jaxzero._sharding.dtypes import FLOAT32, is_narrow
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.sharding import MOST_LAYERS, Sharding, Split, others
 from jaxzero._sharding.types import Axes, DType, Shape
 
-CollectiveKind = Literal[
-    "all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter"
-]
 Combine = Literal["sum", "max", "min"]
 # Arrays, their shardings and their names go by the same keys, which may be of any type.
 Arrays = Mapping[Any, Any]
@@ -47,11 +41,13 @@ class Member(NamedTuple):
         shape: Its shape on a device before it is scattered, or after it is gathered.
         split: How it is scattered or gathered. After an all-reduce, a device keeps only its shard
             under this split, if there is one.
+        leaves: If it is a fused group, the number of its leaves.
     """
 
     key: Any
     shape: Shape
     split: Split | None = None
+    leaves: int = 1
 
     @property
     def size(self) -> int:
@@ -73,8 +69,8 @@ class Collective:
         chunks: If it is more than 1, the bucket is a single large array. That is cut along the
             first dimension of its shard, and sent in this many chunks of equal size. The last
             chunk may overlap the one before.
-        levels: The steps in which a reduce-scatter or an all-gather is sent, as `levels`
-            explains. With none, it is one step among all the devices.
+        levels: The steps in which it is sent, as `levels` explains. The `kind` and the `dtype` are
+            then those of the first. With none, it is one step among all the devices.
     """
 
     kind: CollectiveKind
@@ -93,11 +89,24 @@ class Collective:
     @property
     def elements(self) -> int:
         """The size of the unsharded buffer, with its padding, summed over the chunks."""
+        if self.kind == "all-reduce" and self.levels:
+            return sum(self.widths) + -sum(self.widths) % (self.n * BLOCK)
         if self.kind in ("all-reduce", "collective-permute"):
             return sum(member.size for member in self.members) * (1 + self.flags_nan)
         if self.chunks > 1:
             return self.chunks * self.chunk.elements
-        return self.n * sum(member.sharding.shard_size for member in self.members)
+        return self.n * sum(self.widths)
+
+    @property
+    def is_in_blocks(self) -> bool:
+        """Whether it is packed in blocks, as `rounding` needs and an all-reduce in levels is."""
+        return bool(self.levels and (self.levels[-1].code or self.kind == "all-reduce"))
+
+    @property
+    def widths(self) -> list[int]:
+        """The elements of each member in one device's row of the buffer."""
+        sizes = ((member.sharding.shard_size, member.leaves) for member in self.members)
+        return [padded_size(*size) if self.is_in_blocks else size[0] for size in sizes]
 
     @property
     def chunk(self) -> "Collective":
@@ -118,27 +127,36 @@ class Collective:
         return self.elements * self.dtype.itemsize
 
     @property
-    def level_bytes(self) -> list[int]:
-        """The bytes that one device sends at each level, if each group of devices is a ring."""
+    def sent(self) -> list[tuple[Level, int]]:
+        """Each level with the bytes that one device sends there, if each group is a ring."""
+        levels = self.levels or (Level(self.kind, self.n, None, self.dtype),)
         if self.kind == "collective-permute":
-            return [self.nbytes]
+            return [(levels[0], self.nbytes)]
         # An all-reduce is a reduce-scatter and an all-gather.
-        held, sent = self.nbytes * (2 if self.kind == "all-reduce" else 1), []
-        for size in [len(level[0]) for level in self.levels] or [self.n]:
-            sent.append(held * (size - 1) // size)
-            held //= size
+        held, sent = self.elements * (2 if self.kind == "all-reduce" else 1), []
+        for level in levels:
+            width = level.code.bytes_per_element if level.code else level.dtype.itemsize
+            sent.append((level, int(held * width) * (level.size - 1) // level.size))
+            held //= level.size
         return sent
 
     @property
     def wire_bytes(self) -> int:
         """The bytes that one device sends in all."""
-        return sum(self.level_bytes)
+        return sum(nbytes for _, nbytes in self.sent)
 
-
-def sum_dtype(group: Group, dtype: DType) -> DType:
-    """The dtype in which gradients of `dtype` are added up."""
-    keeps_own = dtype == jnp.float64 or jnp.issubdtype(dtype, jnp.complexfloating)
-    return dtype if keeps_own else group.context.reduce_dtype
+    def internode_bytes(self, group: Group) -> int:
+        """The bytes that leave one node, from all of its devices."""
+        nodes = nodes_along(group, self.axes)
+        if nodes.count == 1:
+            return 0
+        if self.levels and routes.routed_nodes(group, self.axes).count > 1:
+            each = sum(nbytes for level, nbytes in self.sent if level.crosses)
+        elif self.kind == "all-to-all":
+            each = self.nbytes * (nodes.count - 1) // nodes.count
+        else:  # A flat ring takes all its bytes out of a node through one of the node's devices.
+            each = self.wire_bytes // nodes.size
+        return each * devices_in_a_node(group)
 
 
 def reduce_scatter(
@@ -147,24 +165,19 @@ def reduce_scatter(
     """The collectives that sum `grads` over the shard axes and leave each device with its shards.
 
     Most are reduce-scatters, or all-to-alls where it is faster to sum on arrival. A gradient is
-    all-reduced if ZeRO does not split it, and at stage 1. An expert is not summed over the axes
-    that the model splits it on. Buckets fill in the order of `grads`.
+    all-reduced if ZeRO does not split it, and at stage 1 within one node. An expert is not
+    summed over the axes that the model splits it on. Buckets fill in the order of `grads`.
     """
     scattered, reduced = [], []
     for key, x in grads.items():
         sharding, dtype = shardings[key], sum_dtype(group, x.dtype)
         split, tag = sharding.zero, _tag(x, sharding)
-        member = Member(key, sharding.model.shard_shape, split)
+        member = Member(key, sharding.model.shard_shape, split, sharding.leaves)
         axes = split.axes if split else others(group.axes, sharding.axes)
-        if split and split.is_one_level:
-            scattered.append(_one_level(group, "reduce-scatter", member, dtype, tag))
-        elif not (split and group.stage.shards_grads):
-            reduced.append(_Request("all-reduce", axes, member, dtype, tag))
-        elif _sums_on_arrival(group, axes, dtype.itemsize / x.dtype.itemsize):
-            narrower = min(x.dtype, dtype, key=lambda dtype: dtype.itemsize)
-            scattered.append(_Request("all-to-all", axes, member, narrower, tag))
+        if split and (group.stage.shards_grads or routes.routed_nodes(group, axes).count > 1):
+            scattered += _in_levels(member, routes.for_scatter(group, split, x.dtype), tag)
         else:
-            scattered.append(_Request("reduce-scatter", axes, member, dtype, tag))
+            reduced.append(_Request("all-reduce", axes, member, dtype, tag))
     buckets = [reduced] if group.stage.shards_grads else [[request] for request in reduced]
     all_reduces = [one for requests in buckets for one in _bucketed(group, requests)]
     return _bucketed(group, scattered, overlap=overlap) + all_reduces
@@ -183,26 +196,23 @@ def all_gather(
         sharding = shardings[key]
         if split := splits[key] if splits else sharding.zero:
             member, tag = Member(key, sharding.without(split).shard_shape, split), _tag(x, sharding)
-            if split.is_one_level:
-                requests.append(_one_level(group, "all-gather", member, x.dtype, tag))
-            else:
-                requests.append(_Request("all-gather", split.axes, member, x.dtype, tag))
+            requests += _in_levels(member, routes.for_gather(group, split, x.dtype), tag)
     return _bucketed(group, requests, overlap=overlap)
 
 
-def sum_replicas(group: Group, shards: Arrays, shardings: Shardings) -> list[Collective]:
+def sum_replicas(
+    group: Group, shards: Arrays, shardings: Shardings, overlap: Overlap = NO_OVERLAP
+) -> list[Collective]:
     """The all-reduces that sum shards of gradients over the replica axes."""
-    requests = (
-        _Request(
-            "all-reduce",
-            others(group.context.replica_axes, shardings[key].axes),
-            Member(key, shardings[key].shard_shape),
-            sum_dtype(group, x.dtype),
-            _tag(x, shardings[key]),
-        )
-        for key, x in shards.items()
-    )
-    return _bucketed(group, requests)
+
+    def request(key: Any, x: Any) -> _Request:
+        sharding, dtype = shardings[key], sum_dtype(group, x.dtype)
+        axes = others(group.context.replica_axes, sharding.axes)
+        member = Member(key, sharding.shard_shape, None, sharding.leaves)
+        levels = routes.for_replicas(group, axes, x.dtype) if member.size else ()
+        return _Request("all-reduce", axes, member, dtype, _tag(x, sharding), levels)
+
+    return _bucketed(group, (request(key, x) for key, x in shards.items()), overlap=overlap)
 
 
 def all_reduce(
@@ -218,18 +228,6 @@ def all_reduce(
         )
 
     return _bucketed(group, (request(key, x) for key, x in arrays.items()), combine)
-
-
-def levels_for(group: Group, kind: CollectiveKind, axes: Axes) -> Levels:
-    """Chooses the levels in which a collective among all the devices along `axes` is sent.
-
-    With `transport="auto"`, a TPU's reduce-scatter goes along one axis of its grid at a time. Over
-    the whole grid at once, the compiler would make an all-reduce of it, at twice the bytes.
-    """
-    if group.context.transport != "auto" or kind != "reduce-scatter":
-        return ()
-    grid = grid_of(group, axes) if is_in_mesh_order(group, axes) else None
-    return grid.levels if grid else ()
 
 
 class _Request(NamedTuple):
@@ -248,25 +246,14 @@ def _tag(x: Any, sharding: Sharding) -> Hashable:
     return x.dtype, varying_axes(x) | set(sharding.axes)
 
 
-def _sums_on_arrival(group: Group, axes: Axes, widening: float) -> bool:
-    if group.context.transport != "auto":
-        return group.context.transport == "all_to_all"
-    return group.size(axes) > 1 and backend_of(group).sums_on_arrival(group, axes, widening)
-
-
-def _one_level(
-    group: Group, kind: CollectiveKind, member: Member, dtype: DType, tag: Hashable
-) -> _Request:
-    """The request for a split over a part of its axes, such as the devices of one node."""
+def _in_levels(member: Member, levels: Levels, tag: Hashable) -> list[_Request]:
+    """The request for a scatter or a gather. A node that has one device needs none inside it."""
     split: Any = member.split
-    if not is_in_mesh_order(group, split.axes):
-        raise ValueError(
-            f"The axes {split.axes} cannot be divided into nodes, because the mesh has them in "
-            f"another order: {group.mesh.axis_names}. Name them in the mesh's order."
-        )
-    # `levels.in_device_order` pads and reorders the array, which is then split as any other.
-    member = Member(member.key, member.sharding.padded_shape, split._replace(outer=1))
-    return _Request(kind, split.axes, member, dtype, tag, (level_of(split),))
+    if (
+        split.outer > 1
+    ):  # `in_device_order` pads and reorders it, and it is then split as any other.
+        member = member._replace(shape=member.sharding.padded_shape, split=split._replace(outer=1))
+    return [_Request(x.kind, split.axes, member, x.dtype, tag, levels) for x in levels[:1]]
 
 
 def _bucketed(
@@ -284,8 +271,7 @@ def _bucketed(
     for bucket in fill_buckets(leaves, bucket_limits(group, overlap)):
         kind, axes, _, dtype, _, levels = needed[bucket[0]]
         members = tuple(needed[i].member for i in bucket)
-        n = len(levels[0][0]) if levels else group.size(axes)
-        levels = levels or levels_for(group, kind, axes)
+        n = math.prod(level.size for level in levels) if levels else group.size(axes)
         collective = Collective(kind, axes, n, members, dtype, combine, levels=levels)
         collectives.append(_in_chunks(group, collective))
     return collectives
@@ -295,6 +281,7 @@ def _in_chunks(group: Group, collective: Collective) -> Collective:
     """Cuts a very large array into chunks of about one bucket, if the bucket size is "auto"."""
     member, bucket = collective.members[0], bucket_limits(group).bucket
     may_cut = group.context.group_bucket_size == "auto" and collective.kind != "all-reduce"
+    may_cut &= not collective.is_in_blocks  # The blocks would depend on the size of a chunk.
     if not (may_cut and member.split and len(collective.members) == 1 and member.size > bucket):
         return collective
     length = member.sharding.shard_shape[0]

@@ -16,8 +16,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxzero._comm.collectives import Collective, CollectiveKind, Member, sum_dtype
+from jaxzero._comm.collectives import Collective, Member
+from jaxzero._comm.levels import CollectiveKind
 from jaxzero._comm.operations import rows_spec
+from jaxzero._comm.routes import sum_dtype
 from jaxzero._sharding.compat import vary
 from jaxzero._sharding.dtypes import as_bits, at_least_float32, from_bits
 from jaxzero._sharding.group import Group

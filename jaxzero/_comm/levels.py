@@ -1,4 +1,4 @@
-"""Runs a reduce-scatter or an all-gather in several steps, each among a few of the devices.
+"""Divides a reduce-scatter or an all-gather into several steps, each among a few of the devices.
 
 A *level* is one such step. It sorts the devices into groups, and each group runs a collective of
 its own. A reduce-scatter goes through the levels in order, and an all-gather in reverse. The
@@ -13,58 +13,64 @@ On 2 nodes of 2 devices, the array has the parts A, B, C and D, and device 0 is 
     across them, groups (0, 2), (1, 3)         A          B      C      D      1
 
 The levels of a TPU are the axes of its grid of chips. A program may also stop between two levels
-and keep the middle row: `Sharding.by_node` describes that.
+and keep the middle row, which is a *node shard*. `routes` chooses the levels, and `wire` runs them.
 """
 
 import math
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxzero._sharding.internals import as_invariant
+from jaxzero._comm.rounding import Code
 from jaxzero._sharding.shard import pad
-from jaxzero._sharding.sharding import Sharding, Split
-from jaxzero._sharding.types import Shape
+from jaxzero._sharding.sharding import Sharding
+from jaxzero._sharding.types import DType, Shape
 
-# The groups of one level, all of one size. A device is named by its index along the mesh axes.
-Level = tuple[tuple[int, ...], ...]
+CollectiveKind = Literal[
+    "all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter"
+]
+# Sets of devices, all of one size. A device is named by its index along the mesh axes.
+Groups = tuple[tuple[int, ...], ...]
+
+
+class Level(NamedTuple):
+    """One step, in which each group of `size` devices runs a collective of this `kind`.
+
+    Attributes:
+        groups: It is None if all the devices along the axes are one group.
+        dtype: What is sent, unless there is a `code` that rounds it to blocks of integers.
+        crosses: Whether each device of a group is in another node.
+    """
+
+    kind: CollectiveKind
+    size: int
+    groups: Groups | None
+    dtype: DType
+    crosses: bool = False
+    code: Code | None = None
+
+
 Levels = tuple[Level, ...]
 
 
-def along(shape: Shape, devices: Sequence[int], axis: int) -> Level:
-    """The level whose groups lie along one `axis` of a box that `devices` fill, row by row."""
+def along(shape: Shape, devices: Sequence[int], axis: int) -> Groups:
+    """The groups that lie along one `axis` of a box that `devices` fill, row by row."""
     lines = np.moveaxis(np.reshape(devices, shape), axis, -1).reshape(-1, shape[axis])
     return tuple(map(tuple, lines.tolist()))
 
 
-def level_of(split: Split) -> Level:
-    """The level whose groups are the devices that share an array under `split`."""
-    shape = split.outer, split.n, split.inner
-    return along(shape, range(math.prod(shape)), 1)
+def for_receivers(x: jax.Array, dim: int, levels: Levels) -> jax.Array:
+    """Reorders the parts of `x`, so that scattering by `levels` leaves part i on device i."""
+    return _permuted(x, dim, _receivers(levels)) if levels[0].groups else x
 
 
-def psum_scatter(x: jax.Array, split: Split, levels: Levels) -> jax.Array:
-    """Equals `lax.psum_scatter(x, split.axes, scatter_dimension=split.dim, tiled=True)`."""
-    x = _permuted(x, split.dim, _receivers(levels))
-    for level in levels:
-        x = lax.psum_scatter(
-            x, split.axes, scatter_dimension=split.dim, axis_index_groups=level, tiled=True
-        )
-    return x
-
-
-def all_gather(x: jax.Array, split: Split, levels: Levels, is_varying: bool) -> jax.Array:
-    """Equals `lax.all_gather(x, split.axes, axis=split.dim, tiled=True)`.
-
-    Unless it `is_varying`, the result is typed as the same on all devices along the axes.
-    """
-    for level in reversed(levels):
-        x = lax.all_gather(x, split.axes, axis=split.dim, axis_index_groups=level, tiled=True)
-    x = _permuted(x, split.dim, np.argsort(_receivers(levels)))
-    return x if is_varying else as_invariant(x, split.axes)
+def from_receivers(x: jax.Array, dim: int, levels: Levels) -> jax.Array:
+    """The inverse of `for_receivers`, for an array that was gathered by `levels`."""
+    return _permuted(x, dim, np.argsort(_receivers(levels)))
 
 
 def in_device_order(block: jax.Array, sharding: Sharding) -> jax.Array:
@@ -90,14 +96,14 @@ def in_true_order(x: jax.Array, sharding: Sharding) -> jax.Array:
 
 def _receivers(levels: Levels) -> np.ndarray:
     """For each consecutive part of an array, the device that scatters by `levels` leave it on."""
-    sizes = [len(level[0]) for level in levels]
-    part = np.zeros(np.size(levels[0]), int)
-    if math.prod(sizes) < len(part):  # One level by itself leaves the parts in their order.
-        return np.arange(math.prod(sizes))
-    for level, size in zip(levels, sizes, strict=True):
-        part *= size
-        part[np.array(level)] += np.arange(size)
-    return np.argsort(part)
+    groups = [np.array(level.groups) for level in levels]
+    part = np.zeros(groups[0].size, int)
+    for level, each in zip(levels, groups, strict=True):
+        part *= level.size
+        part[each] += np.arange(level.size)
+    # If the levels cover only some of the devices, those that share device 0's array stand for all.
+    count = math.prod(level.size for level in levels)
+    return np.argsort(part[:count] if levels[1:] else part[np.sort(groups[0][0])])
 
 
 def _permuted(x: jax.Array, dim: int, order: np.ndarray) -> jax.Array:

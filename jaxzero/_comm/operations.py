@@ -20,15 +20,18 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxzero import _comm as comm
-from jaxzero._comm.backends import NO_OVERLAP, Overlap, backend_of
+from jaxzero._comm import collectives
+from jaxzero._comm.backends import NO_OVERLAP, Overlap
 from jaxzero._comm.collectives import UNNAMED, Collective, Member, Names
 from jaxzero._comm.fusion import Fusion
+from jaxzero._comm.routes import leaves_model_to_compiler
 from jaxzero._sharding.compat import vary
 from jaxzero._sharding.group import Group
+from jaxzero._sharding.internals import as_invariant
 from jaxzero._sharding.mapping import constrain, run_mapped, unsharded_along
 from jaxzero._sharding.placement import distribute
 from jaxzero._sharding.shard import joined, pad
-from jaxzero._sharding.sharding import Sharding
+from jaxzero._sharding.sharding import Sharding, others
 from jaxzero._sharding.types import Axes, DType, Leaves
 
 _NOT_FUSED = Fusion()
@@ -42,7 +45,7 @@ def all_gather(
     names: Names = UNNAMED,
 ) -> Leaves:
     """Gathers weights for a model, in which each device uses them on its own rows of the batch."""
-    if not caller.mapped and backend_of(caller).leaves_model_to_compiler:
+    if not caller.mapped and leaves_model_to_compiler(caller):
         return {i: relaid(caller, x, shardings[i], shardings[i].model) for i, x in shards.items()}
     group = caller.per_device()
 
@@ -53,6 +56,78 @@ def all_gather(
     arguments, in_specs = (shards, overlap or NO_OVERLAP), (_specs(shards, shardings), P())
     out_specs = {i: shardings[i].model.spec for i in shards}
     return run_mapped(caller, on_device, arguments, in_specs, out_specs)
+
+
+def gather_between_nodes(
+    caller: Group,
+    shards: Leaves,
+    shardings: Mapping[int, Sharding],
+    overlap: Overlap,
+    names: Names,
+) -> Leaves:
+    """Turns shards into the node shards that `shardings` describe."""
+    between = {i: x.between_nodes for i, x in shardings.items()}
+
+    def on_device(shards: Leaves, overlap: Overlap) -> Leaves:
+        return comm.all_gather(caller.per_device(), shards, between, names, overlap, for_model=True)
+
+    specs = _specs(shards, shardings)
+    return run_mapped(caller, on_device, (shards, overlap), (specs, P()), specs)
+
+
+def sum_between_nodes(
+    caller: Group,
+    sums: Leaves,
+    shardings: Mapping[int, Sharding],
+    with_replicas: bool = False,
+    overlap: Overlap = NO_OVERLAP,
+    names: Names = UNNAMED,
+) -> Leaves:
+    """Turns each of `sums` that is a node shard into a shard of the sum over all nodes.
+
+    `with_replicas` also sums them over the replica axes, but leaves them typed as they were, so
+    that they can be written over their terms. `as_summed` then gives them their type.
+    """
+    group = caller.per_device()
+
+    def on_device(sums: Leaves, overlap: Overlap) -> Leaves:
+        by_node = {i: x for i, x in sums.items() if shardings[i].is_by_node}
+        first = overlap.first_half() if with_replicas else overlap
+        sums = sums | comm.sum_between_nodes(group, by_node, shardings, names, first)
+        if not with_replicas:
+            return sums
+        whole = {i: shardings[i].over_all_nodes for i in sums}
+        totals = comm.sum_replicas(group, sums, whole, overlap)
+        return {i: vary(x, group.context.replica_axes) for i, x in totals.items()}
+
+    specs = _specs(sums, shardings)
+    return run_mapped(caller, on_device, (sums, overlap), (specs, P()), specs)
+
+
+def sum_between_nodes_records(
+    caller: Group,
+    sums: Leaves,
+    shardings: Mapping[int, Sharding],
+    with_replicas: bool = False,
+    overlap: Overlap = NO_OVERLAP,
+) -> list[Collective]:
+    group, whole = caller.per_device(), {i: shardings[i].over_all_nodes for i in sums}
+    between = {i: shardings[i].between_nodes for i in sums if shardings[i].is_by_node}
+    records = collectives.reduce_scatter(group, {i: sums[i] for i in between}, between, overlap)
+    return records + (
+        collectives.sum_replicas(group, sums, whole, overlap) if with_replicas else []
+    )
+
+
+def as_summed(caller: Group, sums: Leaves, shardings: Mapping[int, Sharding]) -> Leaves:
+    """Types `sums` as the same on all replicas, which `sum_between_nodes` has made them."""
+
+    def on_device(sums: Leaves) -> Leaves:
+        axes = {i: others(caller.context.replica_axes, shardings[i].axes) for i in sums}
+        return {i: as_invariant(x, axes[i]) for i, x in sums.items()}
+
+    summed = {i: shardings[i].unsummed_along(()) for i in sums}
+    return run_mapped(caller, on_device, (sums,), (_specs(sums, shardings),), _specs(sums, summed))
 
 
 def reduce_scatter(

@@ -18,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxzero._comm.collectives import Collective, CollectiveKind, Member
+from jaxzero._comm.collectives import Collective, Member
+from jaxzero._comm.levels import CollectiveKind
 from jaxzero._sharding.compat import vary
 from jaxzero._sharding.dtypes import as_bits, from_bits
 from jaxzero._sharding.group import Group

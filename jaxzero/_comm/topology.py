@@ -1,23 +1,30 @@
-"""Finds out how the devices along mesh axes are linked: by the GPUs' switch, or the TPUs' grid.
+"""Finds out how the devices along mesh axes are linked: in nodes, and in a TPU's grid.
 
-The answers only choose between ways to send the same data, so a wrong guess costs time at most.
+JAX hides the devices while it traces, so they can be seen only if `zero` was given the mesh.
+Otherwise, as under `pmap`, they are taken to be in JAX's own order. The answers only choose between
+ways to send the same data, and where `internode_dtype` applies.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxzero._comm.levels import Levels, along
 from jaxzero._sharding.compat import platform_of
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.types import Axes, Shape
 
-_USUAL_HOST = 8  # The devices that a host is assumed to have if none can be seen, as in a plan.
+
+class Nodes(NamedTuple):
+    """The devices along mesh axes lie in `count` nodes, with `size` consecutive in each."""
+
+    count: int  # type: ignore[assignment]
+    size: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,30 +41,64 @@ class Grid:
     devices: tuple[int, ...]
     mean_hops: float
 
-    @functools.cached_property
-    def levels(self) -> Levels:
-        """One level for each physical axis, whose groups are the lines of devices along it."""
-        return tuple(along(self.shape, self.devices, axis) for axis in range(len(self.shape)))
+
+def nodes_along(group: Group, axes: Axes) -> Nodes:
+    """If the nodes are not runs of equally many devices, each device counts as a node."""
+    n, devices = group.size(axes), _devices(group)
+    if devices is None or n == 1:
+        return Nodes(1, n)
+    size = _run_length(devices, group.mesh.axis_sizes, group.mesh.axis_names, axes)
+    return Nodes(n // size, size) if size == n or is_in_mesh_order(group, axes) else Nodes(n, 1)
+
+
+def devices_in_a_node(group: Group) -> int:
+    devices = _devices(group)
+    nodes = 1 if devices is None else len(set(_node_numbers(devices, group.mesh.size)))
+    return group.mesh.size // nodes
+
+
+def are_nodes_known(group: Group) -> bool:
+    """They are not for an abstract mesh with no `devices_per_node`, which counts as one node."""
+    return _devices(group) is not None
+
+
+def is_in_mesh_order(group: Group, axes: Axes) -> bool:
+    """Whether `axes` are in the mesh's order, so that groups of devices can go by `axis_index`."""
+    return axes == tuple(axis for axis in group.mesh.axis_names if axis in axes)
 
 
 def grid_of(group: Group, axes: Axes) -> Grid | None:
-    """The grid that the devices along `axes` form, or None if they form none or cannot be seen.
-
-    JAX hides the devices while it traces, so they can be seen only if `zero` was given the mesh.
-    """
+    """The grid that each node's devices along `axes` form, if they do and can be seen."""
     mesh = _real_mesh(group)
-    return None if mesh is None else _grid_of_mesh(mesh, axes)
+    return None if mesh is None else _grid_of_mesh(mesh, axes, nodes_along(group, axes).size)
 
 
-def shares_a_switch(group: Group, axes: Axes) -> bool:
-    """Whether every collective along `axes` stays inside one host or one NVLink domain."""
-    if (mesh := _real_mesh(group)) is not None:
-        return _mesh_shares_a_switch(mesh, axes)
+def _devices(group: Group) -> int | Mesh | tuple[Any, ...] | None:
+    """What tells the nodes: their size, or else the mesh's devices."""
+    if known := group.context.devices_per_node or _real_mesh(group):
+        return known
     if group.mesh.size > jax.device_count() or platform_of(group.mesh) != jax.default_backend():
-        return group.size(axes) <= _USUAL_HOST
-    # The mesh is hidden, as under `pmap`. Its devices are taken to be in JAX's own order.
-    devices = np.reshape(jax.devices()[: group.mesh.size], group.mesh.axis_sizes)
-    return _in_one_domain(_rows(devices, group.mesh.axis_names, axes))
+        return None
+    return tuple(jax.devices()[: group.mesh.size])
+
+
+@functools.lru_cache(maxsize=16)
+def _node_numbers(devices: int | Mesh | tuple[Any, ...], count: int) -> Sequence[int]:
+    """XLA gives one `slice_index` to a TPU slice, to an NVLink domain, or else to a host's GPUs."""
+    if isinstance(devices, int):
+        return [i // devices for i in range(count)]
+    return [
+        x.process_index if x.platform == "cpu" else getattr(x, "slice_index", x.process_index)
+        for x in (devices.devices.flat if isinstance(devices, Mesh) else devices)
+    ]
+
+
+@functools.lru_cache(maxsize=64)
+def _run_length(devices: Any, sizes: Shape, names: Axes, axes: Axes) -> int:
+    """The most consecutive devices along `axes` that share a node, wherever they are cut so."""
+    rows = _rows(np.reshape(_node_numbers(devices, math.prod(sizes)), sizes), names, axes)
+    borders = np.flatnonzero(np.diff(rows).any(axis=0)) + 1
+    return math.gcd(rows.shape[1], *borders.tolist())
 
 
 def _real_mesh(group: Group) -> Mesh | None:
@@ -72,21 +113,11 @@ def _rows(devices: np.ndarray, names: Axes, axes: Axes) -> np.ndarray:
     return np.moveaxis(devices, dims, range(-len(dims), 0)).reshape(-1, size)
 
 
-def _in_one_domain(rows: np.ndarray) -> bool:
-    """XLA gives one `slice_index` to the GPUs of an NVLink domain, or else to those of a host."""
-    return all(len({getattr(d, "slice_index", d.process_index) for d in row}) == 1 for row in rows)
-
-
 @functools.lru_cache(maxsize=16)
-def _mesh_shares_a_switch(mesh: Mesh, axes: Axes) -> bool:
-    return _in_one_domain(_rows(mesh.devices, mesh.axis_names, axes))
-
-
-@functools.lru_cache(maxsize=16)
-def _grid_of_mesh(mesh: Mesh, axes: Axes) -> Grid | None:
+def _grid_of_mesh(mesh: Mesh, axes: Axes, size: int) -> Grid | None:
     if not hasattr(mesh.devices.flat[0], "core_on_chip"):
         return None
-    rows = _rows(mesh.devices, mesh.axis_names, axes)
+    rows = _rows(mesh.devices, mesh.axis_names, axes).reshape(-1, size)
     grids = {grid_at([(*d.coords, d.core_on_chip) for d in row]) for row in rows}
     return grids.pop() if len(grids) == 1 else None
 

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxzero._comm import collectives, levels
+from jaxzero._comm import collectives, levels, rounding, wire
 from jaxzero._comm.backends import NO_OVERLAP, Backend, Overlap, backend_of
 from jaxzero._comm.collectives import (
     UNNAMED,
@@ -26,14 +26,15 @@ from jaxzero._comm.collectives import (
     Member,
     Names,
     Shardings,
-    sum_dtype,
 )
+from jaxzero._comm.routes import sum_dtype
 from jaxzero._sharding.compat import barrier, vary, varying_axes
 from jaxzero._sharding.dtypes import as_bits, at_least_float32, from_bits
 from jaxzero._sharding.group import Group
-from jaxzero._sharding.shard import pad, zero_shard
+from jaxzero._sharding.shard import fill_padding, pad, zero_shard
+from jaxzero._sharding.sharding import Sharding, Split
 from jaxzero._sharding.trees import label
-from jaxzero._sharding.types import Axes
+from jaxzero._sharding.types import Axes, DType
 
 Results = dict[Any, jax.Array]
 
@@ -58,42 +59,65 @@ def reduce_scatter(
             if bucket.kind == "all-reduce":
                 shards = _reduce_bucket(backend, bucket, terms)
             else:
-                row = _scatter_bucket(group, backend, bucket, terms, overlap)
+                dtype = sum_dtype(group, terms[0].dtype)
+                row = _scatter_bucket(backend, bucket, terms, dtype, overlap)
                 if following and following.kind == bucket.kind:
                     out, row = _before_next_bucket(backend, row, following, out)
-                shards = _unpack_row(backend, bucket.members, row)
+                shards = _unpack_row(backend, bucket, row)
         out.update(zip(bucket.keys, shards, strict=True))
-    return out
+    return {key: _with_zero_padding(group, x, shardings[key]) for key, x in out.items()}
+
+
+def sum_between_nodes(
+    group: Group,
+    sums: Arrays,
+    shardings: Shardings,
+    names: Names = UNNAMED,
+    overlap: Overlap = NO_OVERLAP,
+) -> Results:
+    """Finishes a `reduce_scatter` by `shardings` that has left each node with its own sums."""
+    between = {key: shardings[key].between_nodes for key in sums}
+    shards = reduce_scatter(group, sums, between, names, overlap)
+    return {k: _with_zero_padding(group, x, shardings[k].over_all_nodes) for k, x in shards.items()}
+
+
+def _with_zero_padding(group: Group, shard: jax.Array, sharding: Sharding) -> jax.Array:
+    """A rotation spreads the error of rounding over a whole block, and so into its padding."""
+    is_rotated = group.context.internode_dtype == "int4" and not sharding.is_by_node
+    return fill_padding(shard, sharding, 0) if is_rotated else shard
 
 
 def _scatter_bucket(
-    group: Group, backend: Backend, bucket: Collective, terms: list[jax.Array], overlap: Overlap
+    backend: Backend, bucket: Collective, terms: list[jax.Array], dtype: DType, overlap: Overlap
 ) -> jax.Array:
-    """Packs one bucket and reduce-scatters it. Returns this device's row of the sum."""
+    """Packs one bucket and reduce-scatters it. Returns this device's row of the sum in `dtype`."""
     split: Any = bucket.members[0].split
     if bucket.chunks > 1:
-        scatter = functools.partial(_scatter_bucket, group, backend, bucket.chunk)
-        return _in_chunks(backend, bucket, pad(terms[0], split), lambda x: scatter([x], NO_OVERLAP))
 
-    if len(terms) == 1 and backend.sends_in_place(split):
-        buffer = pad(terms[0], split).astype(bucket.dtype)
+        def scatter(chunk: jax.Array) -> jax.Array:
+            return _scatter_bucket(backend, bucket.chunk, [chunk], dtype, NO_OVERLAP)
+
+        return _in_chunks(backend, bucket, pad(terms[0], split), scatter)
+
+    if len(terms) == 1 and backend.sends_in_place(split) and not bucket.is_in_blocks:
+        buffer = pad(terms[0], split)
     else:
         pairs: Any = zip(terms, (member.split for member in bucket.members), strict=True)
-        columns = [backend.as_rows(pad(x, own), own) for x, own in pairs]
-        buffer, split = backend.pack_as(columns, bucket.dtype), split.at(0)
+        columns, split = [backend.as_rows(pad(x, own), own) for x, own in pairs], split.at(0)
+        if bucket.is_in_blocks:
+            buffer = rounding.in_blocks(columns, [member.leaves for member in bucket.members])
+        else:
+            buffer = backend.pack_as(columns, bucket.dtype)
+    return wire.scatter(backend, buffer, split, bucket.levels, dtype, overlap)
 
-    if bucket.kind == "all-to-all":
-        return backend.sum_by_all_to_all(buffer, split, sum_dtype(group, buffer.dtype), overlap)
-    if bucket.levels:
-        row = levels.psum_scatter(buffer, split, bucket.levels)
+
+def _unpack_row(backend: Backend, bucket: Collective, row: jax.Array) -> list[jax.Array]:
+    members, shardings = bucket.members, [member.sharding for member in bucket.members]
+    if bucket.is_in_blocks:
+        padded = zip(backend.cut(row.reshape(-1), bucket.widths, 0), members, strict=True)
+        parts = [rounding.without_padding(x, m.sharding.shard_size, m.leaves) for x, m in padded]
     else:
-        row = lax.psum_scatter(buffer, split.axes, scatter_dimension=split.dim, tiled=True)
-    return overlap.delay_use(row)
-
-
-def _unpack_row(backend: Backend, members: Sequence[Member], row: jax.Array) -> list[jax.Array]:
-    shardings = [member.sharding for member in members]
-    parts = backend.unpack(row, [s.shard_size for s in shardings]) if members[1:] else [row]
+        parts = backend.unpack(row, bucket.widths) if members[1:] else [row]
     return [x.reshape(s.shard_shape) for x, s in zip(parts, shardings, strict=True)]
 
 
@@ -148,14 +172,8 @@ def _gather_bucket(
         return [_unpad(_in_chunks(backend, bucket, shards[0], lambda x: chunk([x])[0]), members[0])]
 
     def gather(x: jax.Array, dim: int) -> jax.Array:
-        x = vary(x, bucket.axes)
-        if bucket.levels:
-            # After a gather across the nodes alone, the devices of a node still differ.
-            x = levels.all_gather(x, split.at(dim), bucket.levels, for_model or split.inner > 1)
-        else:
-            to = "varying" if for_model else "invarying"
-            x = lax.all_gather(x, bucket.axes, axis=dim, tiled=True, to=to)
-        return overlap.delay_use(x)
+        # After a gather between the nodes alone, the devices of a node still differ.
+        return wire.gather(x, split.at(dim), bucket.levels, for_model or split.inner > 1, overlap)
 
     # The bit cast stops XLA from moving a rounding to after the gather. What a model gathers is
     # rounded already, so it does without the bit cast where that costs time.
@@ -174,10 +192,16 @@ def _unpad(x: jax.Array, member: Member) -> jax.Array:
     return x if x.shape == member.shape else lax.slice(x, (0,) * x.ndim, member.shape)
 
 
-def sum_replicas(group: Group, shards: Arrays, shardings: Shardings) -> Results:
+def sum_replicas(
+    group: Group, shards: Arrays, shardings: Shardings, overlap: Overlap = NO_OVERLAP
+) -> Results:
     """Sums shards of gradients over the replica axes. The results are at least float32."""
-    sums = send(group, collectives.sum_replicas(group, shards, shardings), shards)
-    return {key: at_least_float32(x) for key, x in sums.items()}
+    backend, out = backend_of(group), dict(shards)
+    for bucket in collectives.sum_replicas(group, shards, shardings, overlap):
+        with _named(bucket, UNNAMED):
+            sums = _reduce_bucket(backend, bucket, [out[key] for key in bucket.keys], overlap)
+        out.update(zip(bucket.keys, sums, strict=True))
+    return {k: _with_zero_padding(group, at_least_float32(x), shardings[k]) for k, x in out.items()}
 
 
 def all_reduce(group: Group, arrays: Arrays, axes: Axes, combine: Combine = "sum") -> Results:
@@ -198,14 +222,21 @@ def send(group: Group, buckets: Sequence[Collective], arrays: Arrays) -> Results
 
 
 def _reduce_bucket(
-    backend: Backend, bucket: Collective, arrays: list[jax.Array]
+    backend: Backend, bucket: Collective, arrays: list[jax.Array], overlap: Overlap = NO_OVERLAP
 ) -> list[jax.Array]:
     """Packs one bucket, all-reduces it, and unpacks it."""
     terms = [vary(x.astype(bucket.dtype), bucket.axes) for x in arrays]
+    if bucket.is_in_blocks:
+        leaves = [member.leaves for member in bucket.members]
+        blocks = rounding.in_blocks([x.reshape(1, -1) for x in terms], leaves)[0]
+        rows = pad(blocks, Split(True, bucket.axes, bucket.n, 0))
+        rows = rows.reshape(bucket.n, -1, rounding.BLOCK)
+        total = wire.all_reduce(backend, rows, bucket.axes, bucket.levels, overlap)
+        return _unpack_row(backend, bucket, total.reshape(-1)[: blocks.size])
     if len(terms) == 1:
-        totals = [_combine(bucket, terms[0])]
+        totals = [overlap.delay_use(_combine(bucket, terms[0]))]
     else:
-        total = _combine(bucket, jnp.concatenate([x.reshape(-1) for x in terms]))
+        total = overlap.delay_use(_combine(bucket, jnp.concatenate([x.ravel() for x in terms])))
         parts = backend.cut(total, [x.size for x in terms], 0)
         totals = [part.reshape(x.shape) for part, x in zip(parts, terms, strict=True)]
     return [zero_shard(x, m.sharding) for x, m in zip(totals, bucket.members, strict=True)]

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from jaxzero._ir.graph import Block, Op, Value, constant, like
+from jaxzero._sharding.sharding import shifted
 
 
 def rewrite(block: Block, rule: Callable[[Op], list[Op]]) -> Block:
@@ -132,7 +133,7 @@ class Scan:
 
     def stack(self, x: Value) -> Value:
         """Adds an output that stacks the body's `x` of every iteration, and returns that output."""
-        stack = like(x, shape=(self.length, *x.shape))
+        stack = like(x, shape=(self.length, *x.shape), splits=shifted(x.splits, 1))
         sharding = x.aval.sharding.update(spec=P(None, *x.aval.sharding.spec))
         stack.aval, self.stacked[stack] = x.aval.update(shape=stack.shape, sharding=sharding), x
         return stack

@@ -11,20 +11,22 @@ A pass reuses the values of the program that it is given, so that program must n
 
 `program` defines what a pass takes and returns. `search` runs the passes for several choices, to
 find the fastest program within a budget. The other modules are shared by the passes: `rows` guesses
-where the batch's rows lie, `costs` and `records` price an operation, and `residuals` changes where
-the backward pass gets a value from.
+where the batch's rows lie, `costs` and `records` price an operation, `timing` prices a program, and
+`residuals` changes where the backward pass gets a value from.
 """
 
 from collections.abc import Callable
 
 from jaxzero._ir.verify import verified
 from jaxzero._passes.memory import keep_weights, last_remat, one_hot, recompute, tile
-from jaxzero._passes.overlap import bucket, order, pipeline, prefetch
+from jaxzero._passes.overlap import bucket, crossings, order, pipeline, prefetch
 from jaxzero._passes.program import Program
 from jaxzero._passes.shard import (
     accumulate,
     embeddings,
     gather,
+    node_sums,
+    node_weights,
     operands,
     partial_sums,
     rederive,
@@ -46,15 +48,43 @@ PASSES: list[Callable[[Program], Program]] = [
     embeddings.look_up_on_shards,
     gather.gather_on_use,
     keep_weights.keep_weights,
+    node_weights.gather_by_node,
+    node_sums.sum_by_node,
     accumulate.accumulate,
+    node_sums.finish_sums,
+    crossings.pipeline_crossings,
     pipeline.pipeline,
     bucket.bucket,
     prefetch.prefetch,
+    crossings.place_crossings,
     order.order,
 ]
 
 
 def run_passes(program: Program) -> Program:
+    if program.microbatches > 1 and (program.choice.keeps_node_weights or program.finishes_sums):
+        program = program.with_ops(program.block.ops)._replace(original=program)
     for each in PASSES:
         program = verified(each)(program)
     return program
+
+
+def runs_of(program: Program) -> list[tuple[Program, int]]:
+    """The programs that a step runs in turn, each with its number of microbatches.
+
+    There are up to three, since only the first microbatch may fetch weights from other nodes, and
+    only the last may send gradients there.
+    """
+    if (original := program.original) is None:
+        return [(program, program.microbatches)]
+    first, last = int(program.choice.keeps_node_weights), int(program.finishes_sums)
+    counts = {
+        (True, False): first,
+        (False, False): program.microbatches - first - last,
+        (False, True): last,
+    }
+    return [
+        (run_passes(original._replace(is_first=is_first, is_last=is_last)), count)
+        for (is_first, is_last), count in counts.items()
+        if count
+    ]

@@ -100,8 +100,9 @@ class Costs:
         return nbytes * _CACHED if nbytes <= self._backend.cached_bytes else nbytes
 
     def _sending(self, op: Op) -> float:
-        """Returns the time that the collectives of `op` spend on the links between devices."""
-        sent = sum(record.wire_bytes for record in records_of(self._group, op))
+        """Returns the time that the collectives of `op` spend on the links inside a node."""
+        records = records_of(self._group, op)
+        sent = sum(n for record in records for level, n in record.sent if not level.crosses)
         return sent * self._backend.device_link_cost
 
 

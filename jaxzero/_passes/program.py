@@ -5,6 +5,7 @@ The passes use these terms:
     plain array   An array that ZeRO does not split, such as an activation or a gathered weight.
     term          One device's contribution to a sum over devices that has yet to be taken.
     stack         An array with one layer for each iteration of a scan, along its first dimension.
+    node shard    A device's part of an array that is sharded inside each node, and not over all.
     mapped        Inside `shard_map` or `pmap`, where the program sees only one device's arrays.
     flat block    A block in which only barriers keep XLA from gathering all weights at once.
     mark          A scalar that stands for a point in the computation. A collective that takes it
@@ -17,13 +18,13 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Primitive
 
-from jaxzero._comm.backends import backend_of, bucket_limits
+from jaxzero._comm.backends import backend_of, bucket_limits, carried_fraction
 from jaxzero._comm.buckets import BucketLimits
 from jaxzero._ir.analysis import every_op, prune
 from jaxzero._ir.dataflow import fixed_point, varying
 from jaxzero._ir.graph import Block, Op, Origin, Value
 from jaxzero._ir.primitives import ELEMENTWISE, SIDE_BY_SIDE
-from jaxzero._ir.rewrite import makers, renamed, rewrite, take_needed
+from jaxzero._ir.rewrite import Scan, makers, renamed, rewrite, take_needed
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.sharding import Sharding, Splits
 from jaxzero._sharding.types import DType
@@ -32,9 +33,11 @@ from jaxzero._sharding.types import DType
 BACKWARD = Primitive("backward")
 BACKWARD.def_abstract_eval(lambda aval: aval)
 
-# These are the collectives. The first two take a bucket of arrays, followed by any marks.
+# These are the collectives. The first four take a bucket of arrays, followed by any marks.
 ALL_GATHER = Primitive("all_gather")  # Turns shards into plain arrays.
 REDUCE_SCATTER = Primitive("reduce_scatter")  # Turns terms into shards of their sums.
+GATHER_ACROSS = Primitive("gather_across")  # Turns shards into node shards.
+SUM_ACROSS = Primitive("sum_across")  # Finishes sums between the nodes, or between the replicas.
 RESPLIT = Primitive("resplit")  # Moves a shard's split to another dimension.
 TAKE_ROWS = Primitive("take_rows")  # Looks up the tokens' rows in a sharded embedding table.
 SUM_ROWS = Primitive("sum_rows")  # Makes a table's reduced gradient from tokens and their rows.
@@ -70,12 +73,17 @@ class Choice(NamedTuple):
             recomputed.
         tile: An activation of more bytes than this on a device is computed a tile at a time.
         offloads: Whether what exceeds `saved`, and cannot be recomputed, goes to the host.
+        keeps_node_weights: Whether a node keeps the weights that it has fetched from other nodes,
+            for the backward pass and the later microbatches.
+        keeps_node_sums: Whether a node adds up its own gradients until the last microbatch.
     """
 
     keeps_weights: bool = False
     saved: int | None = None
     tile: int | None = None
     offloads: bool = False
+    keeps_node_weights: bool = False
+    keeps_node_sums: bool = False
 
 
 class Program(NamedTuple):
@@ -93,6 +101,11 @@ class Program(NamedTuple):
         totals: Maps the position of each reduced result that is added to a running total to that
             total's dtype. `accumulate` appends the totals to the arguments.
         local: In a mapped function, the arguments and constants that differ between devices.
+        microbatches: How many times it runs in a step.
+        sums_replicas: Whether its last run also sums the reduced results over the replica axes.
+        is_first, is_last: Whether it does what only the first or the last of those runs does. A
+            program that does both is the one that is estimated. `runs_of` makes the others.
+        original: If its runs differ, the program before the passes.
         saved: The bytes that `recompute` has kept on a device for the backward pass.
         repeated: The time of the operations that it runs again, in the unit of `Costs`.
     """
@@ -105,6 +118,11 @@ class Program(NamedTuple):
     partial: Collection[int] = ()
     totals: Mapping[int, DType] = {}
     local: Sequence[Value] = ()
+    microbatches: int = 1
+    sums_replicas: bool = False
+    is_first: bool = True
+    is_last: bool = True
+    original: "Program | None" = None
     choice: Choice = Choice()
     saved: int = 0
     repeated: float = 0
@@ -122,6 +140,12 @@ class Program(NamedTuple):
     @property
     def backward(self) -> int:
         return backward_start(self.block.ops)
+
+    @property
+    def finishes_sums(self) -> bool:
+        """Whether its last run sends the totals between nodes or replicas, behind its matmuls."""
+        overlaps = carried_fraction(self.group) > 0
+        return self.sums_replicas or (overlaps and self.choice.keeps_node_sums)
 
     def varying(self) -> Collection[Value]:
         """Returns the values that may differ between devices."""
@@ -214,7 +238,7 @@ def is_filled(value: Value, differing: Collection[Value], depth: int = 8) -> boo
 
 
 def is_movable(op: Op, collective: Primitive) -> bool:
-    """Whether `op` is a `collective` that `pipeline` has not pinned to a position."""
+    """Whether `op` is a `collective` that no pass has pinned to a position."""
     return op.primitive is collective and not op.params.get("is_pinned")
 
 
@@ -223,14 +247,29 @@ def is_on_demand(op: Op) -> bool:
 
     Such an operation has no position of its own: `arranged` puts it just before its first use.
     """
-    if op.blocks or op.primitive in (ALL_GATHER, REDUCE_SCATTER):
+    if op.blocks or _has_a_position(op):
         return False
     return any(x.splits or x.name for x in op.outputs[:1])
 
 
 def is_compute(op: Op) -> bool:
     """Whether `op` is the model's own work, around which the collectives are placed."""
-    return not (is_on_demand(op) or op.primitive in (ALL_GATHER, REDUCE_SCATTER, MARK))
+    return not (is_on_demand(op) or _has_a_position(op) or op.primitive is MARK)
+
+
+def _has_a_position(op: Op) -> bool:
+    """Whether `op` is a collective with a place. A crossing is on demand until it is pinned."""
+    return op.primitive in (ALL_GATHER, REDUCE_SCATTER) or "is_pinned" in op.params
+
+
+def gathers_of_slices(scan: Scan, gather: Primitive) -> list[Op]:
+    """Returns each `gather` that depends on no carry, but only on this layer's slices of shards."""
+    own = {*makers(scan.ops), *scan.slices, *(carry.argument for carry in scan.carries)}
+    sliced = {x for x in scan.slices if x.splits}
+    for op in filter(is_on_demand, scan.ops):
+        if (sources := own.intersection(op.inputs)) and sources <= sliced:
+            sliced.update(op.outputs)
+    return [op for op in scan.ops if is_movable(op, gather) and op.inputs[0] in sliced]
 
 
 def arranged(arguments: list[Value], ops: Sequence[Op], results: list[Value]) -> Block:

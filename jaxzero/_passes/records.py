@@ -14,15 +14,26 @@ from jaxzero._comm import collectives, embeddings, operations
 from jaxzero._comm.backends import Overlap
 from jaxzero._comm.collectives import Collective
 from jaxzero._ir.graph import Op, Value
-from jaxzero._passes.program import ALL_GATHER, REDUCE_SCATTER, RESPLIT, SUM_ROWS, TAKE_ROWS
+from jaxzero._passes.program import (
+    ALL_GATHER,
+    GATHER_ACROSS,
+    REDUCE_SCATTER,
+    RESPLIT,
+    SUM_ACROSS,
+    SUM_ROWS,
+    TAKE_ROWS,
+    Program,
+)
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.sharding import Sharding
 
 
 def records_of(group: Group, op: Op) -> list[Collective]:
     """The collectives that `op` sends, if any. A member's key is the position of its output."""
-    if op.primitive is ALL_GATHER:
+    if op.primitive in (ALL_GATHER, GATHER_ACROSS):
         shardings = dict(enumerate(map(sharding_of, op.inputs[: len(op.outputs)])))
+        if op.primitive is GATHER_ACROSS:
+            shardings = {i: sharding_of(x).between_nodes for i, x in enumerate(op.outputs)}
         return collectives.all_gather(
             group.per_device(), _dtypes(op), shardings, None, overlap_of(op)
         )
@@ -31,6 +42,10 @@ def records_of(group: Group, op: Op) -> list[Collective]:
         return collectives.reduce_scatter(
             group.per_device(), _dtypes(op), shardings, overlap_of(op)
         )
+    if op.primitive is SUM_ACROSS:
+        shardings = dict(enumerate(map(sharding_of, op.inputs[: len(op.outputs)])))
+        how = op.params["with_replicas"], overlap_of(op)
+        return operations.sum_between_nodes_records(group, _dtypes(op), shardings, *how)
     if op.primitive is RESPLIT:
         (old,), (new,) = op.inputs, op.outputs
         return operations.resplit_records(sharding_of(old), sharding_of(new), old.dtype)
@@ -40,6 +55,14 @@ def records_of(group: Group, op: Op) -> list[Collective]:
         table, row_dims = sharding_of(op.outputs[0]), op.params["row_dims"]
         return embeddings.sum_rows_records(group, table, op.inputs[1], row_dims)
     return []
+
+
+def records_after(program: Program) -> list[Collective]:
+    """What the step sends after `program`, for the sums that it has left by node."""
+    sums = {i: program.block.results[i] for i in program.reduced}
+    dtypes = {i: jax.ShapeDtypeStruct((), x.dtype) for i, x in sums.items()}
+    shardings = {i: sharding_of(x) for i, x in sums.items()}
+    return operations.sum_between_nodes_records(program.group, dtypes, shardings)
 
 
 def sharding_of(value: Value) -> Sharding:

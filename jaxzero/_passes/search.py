@@ -11,20 +11,27 @@ time. It tries the cheapest options first:
 For each tile size it starts with the program that saves no activations. That shows how much room
 is left, and `recompute` may then save that many bytes. Tile sizes are powers of two, so that a
 larger budget tries the same programs as a smaller one, and more.
+
+Across nodes, all that is done for each of the things that a node may keep: the weights that it has
+fetched, and its sums of the gradients. They take room from the activations, and spare the slow
+link.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from jaxzero._comm.backends import backend_of
+from jaxzero._comm.routes import routed_nodes
 from jaxzero._ir.analysis import every_op
 from jaxzero._ir.trace import with_calls_inlined
 from jaxzero._passes import run_passes
 from jaxzero._passes.costs import Costs
 from jaxzero._passes.memory.peak import Held, in_model
 from jaxzero._passes.program import Choice, Program
+from jaxzero._passes.timing import time_of
 from jaxzero._passes.traced import Traced
 
 _ROUNDS = 3  # The most times that `Choice.saved` is corrected by the resulting estimate.
@@ -128,14 +135,35 @@ class Search:
 
     def fastest(self, room: int) -> Trial:
         """Returns the fastest program that fits in `room`, or that comes about the closest."""
-        if not self._tiles_below and (plain := self.trial(Choice())).peak <= room:
+        found = list[Trial]()
+        for base in self._kept_by_nodes():
+            # Saving memory only adds to the time of a program that saves none.
+            if not found or self.trial(base).time < (1 - _NEGLIGIBLE) * min(map(_time, found)):
+                found += filter(None, [self._fitting(room, base)])
+        return min(found or self._lowest(), key=_time)
+
+    def _kept_by_nodes(self) -> list[Choice]:
+        """The choices of what a node keeps, with the one that sends least first."""
+        program, group = self._program, self._program.group
+        spans_nodes = routed_nodes(group, group.axes).count > 1
+        has_reuse = program.microbatches > 1 or bool(self._traced.needed)
+        weights = spans_nodes and has_reuse and any(x.splits for x in program.block.arguments)
+        sums = spans_nodes and program.microbatches > 1 and bool(program.reduced)
+        pairs = itertools.product(*([True] * can + [False] for can in (sums, weights)))
+        return [Choice(keeps_node_sums=a, keeps_node_weights=b) for a, b in pairs]
+
+    def _fitting(self, room: int, base: Choice) -> Trial | None:
+        if not self._tiles_below and (plain := self.trial(base)).peak <= room:
             has_shards = any(x.splits for x in self._program.block.arguments)
-            keeping = self.trial(Choice(has_shards and bool(self._traced.needed)))
+            keeping = self.trial(
+                base._replace(keeps_weights=has_shards and bool(self._traced.needed))
+            )
             return keeping if keeping.peak <= room else plain
-        for offloads in [False] + [True] * self._can_offload:
-            if room > 0 and (found := self._over_tiles(room, offloads)):
+        # The host's link is slower than a node's, so offload makes no room for what nodes keep.
+        for offloads in [False] + [True] * (self._can_offload and base == Choice()):
+            if room > 0 and (found := self._over_tiles(room, base._replace(offloads=offloads))):
                 return found
-        return min(self._lowest(), key=_time)
+        return None
 
     def smallest(self) -> Trial:
         """Returns the program with the lowest peak, and of several that with the smallest tiles."""
@@ -158,7 +186,7 @@ class Search:
         tile = _power_of_two(room >> 6)
         return self._bare(tile if tile < self._largest else None, self._can_offload)
 
-    def _over_tiles(self, room: int, offloads: bool) -> Trial | None:
+    def _over_tiles(self, room: int, base: Choice) -> Trial | None:
         """Returns the fastest program that fits at any tile size. Large tiles are tried first.
 
         Smaller tiles leave more room for saved activations, until their overhead outweighs that.
@@ -167,7 +195,7 @@ class Search:
         tiles = [size for size in sizes if 0 < size < (self._tiles_below or self._largest)]
         best, misses, least = None, 0, math.inf
         for tile in tiles if self._tiles_below else [None, *tiles]:
-            bare = self._bare(tile, offloads)
+            bare = self.trial(base._replace(saved=0, tile=tile))
             if best and bare.time - bare.repeated > (1 - _NEGLIGIBLE) * best.time:
                 break  # Even with nothing recomputed, these tiles would be too slow.
             if bare.peak <= room:
@@ -178,7 +206,8 @@ class Search:
                 )
             if misses == 3 or (misses == 2 and bare.peak >= least) or bare.peak > 4 * least:
                 break
-            if self._is_brief and best and (misses or bare.peak - bare.saved <= room / 2):
+            is_filled = best and best.choice.saved
+            if self._is_brief and is_filled and (misses or bare.peak - bare.saved <= room / 2):
                 break
             least = min(least, bare.peak)
         return best
@@ -223,8 +252,9 @@ class Search:
 
 def _estimated(traced: Traced) -> Trial:
     program, (peak, live) = traced.program, in_model(traced)
-    time = sum(map(Costs(program).time, program.block.ops))
-    return Trial(program.choice, peak.total, time, program.saved, program.repeated, live)
+    return Trial(
+        program.choice, peak.total, time_of(program), program.saved, program.repeated, live
+    )
 
 
 def _time(trial: Trial) -> float:

@@ -17,7 +17,6 @@ class Traced(NamedTuple):
         parameters: How many of the program's weights the optimizer holds. The others belong to
             another model, such as a teacher.
         needed: The positions of the weights whose gradients are the program's first results.
-        microbatches: How many times the program runs in a step.
         statistics: The operations that mix rows, such as batch norm, and see only one microbatch.
         copies: If only a sample of the parameters was traced, how many parameters each weight in
             `needed` stands for.
@@ -27,7 +26,6 @@ class Traced(NamedTuple):
     program: Program
     parameters: int
     needed: Sequence[int]
-    microbatches: int
     statistics: Sequence[Op] = ()
     copies: Sequence[float] = ()
     flops: float = 0

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 _NAME = r"%[\w.\-]+"
 _ARRAY = re.compile(r"\b[a-z]+(\d*)\w*\[([\d,]*)\]")
 _HOST = "S(5)"  # In the layout of an array in host memory.
@@ -99,9 +101,47 @@ class Module:
             return self.sent(op.callees[0]).total()
         if not (kind := _COLLECTIVE.fullmatch(op.opcode)):
             return 0
-        n = _group_size(op) or self.devices
+        n = len(self.groups_of(op)[0])
         shares = {"all-gather": n - 1, "all-reduce": 2 * (n - 1) / n, "collective-permute": 1}
         return sum(computation[x].nbytes for x in op.operands) * shares.get(kind[1], (n - 1) / n)
+
+    def leaving(self, devices_per_node: int, name: str = "ENTRY") -> float:
+        """Counts the bytes that leave the first node, if each has that many consecutive devices."""
+        return sum(
+            count * self.leaving_by(op, computation, devices_per_node)
+            for op, computation, count in self._walk(name)
+            if op.opcode != "async-start"
+        )
+
+    def leaving_by(self, op: Instruction, computation: Computation, devices_per_node: int) -> float:
+        """Like `leaving`, for one collective. An all-reduce is taken to go in two levels."""
+        if op.opcode == "async-start":
+            return self.leaving(devices_per_node, op.callees[0])
+        if not (kind := _COLLECTIVE.fullmatch(op.opcode)):
+            return 0
+        sent, nodes = self.sent_by(op, computation), self.groups_of(op) // devices_per_node
+        if kind[1] == "collective-permute":
+            return sent * int(np.sum((nodes[:, 0] == 0) & (nodes[:, 1] != 0)))
+        n, total = nodes.shape[1], 0.0
+        for group in nodes[(nodes == 0).any(axis=1) & nodes.any(axis=1)]:
+            own, count = int(np.sum(group == 0)), len(set(group))
+            factors = {"all-to-all": own * (n - own) / (n - 1)}
+            factors["all-reduce"] = (1 - 1 / count) / (1 - 1 / n)
+            total += sent * factors.get(kind[1], 1)  # A ring leaves the node through one device.
+        return total
+
+    def groups_of(self, op: Instruction) -> np.ndarray:
+        """The devices of a collective, with a row for each group, however HLO writes them."""
+        if found := re.search(r"replica_groups=mesh\[(.*?)\](.*?)\{(.*?)\}", op.text):
+            sizes = {axis: int(n) for axis, n in re.findall(r"('\w+')=(\d+)", found[1])}
+            used = [i for i, axis in enumerate(sizes) if axis in found[3]]
+            devices = _device_list(found[2], self.devices).reshape(*sizes.values())
+            size = math.prod(devices.shape[i] for i in used)
+            return np.moveaxis(devices, used, range(-len(used), 0)).reshape(-1, size)
+        if found := re.search(r"replica_groups=\[\d+,(\d+)\]<=(\S+)", op.text):
+            return _device_list(found[2], self.devices).reshape(-1, int(found[1]))
+        listed = op.attribute(r"(?:replica_groups|source_target_pairs)=\{\{(.*?)\}\}")
+        return np.array([*map(numbers, listed.split("},{"))] if listed else [range(self.devices)])
 
     def host_traffic(self) -> collections.Counter[tuple[bool, bool]]:
         """Counts the bytes copied, keyed by (from host memory, to host memory)."""
@@ -132,12 +172,14 @@ def _nbytes(types: str) -> float:
     )
 
 
-def _group_size(op: Instruction) -> int | None:
-    """Reads the size of a replica group, from any of HLO's three ways to write them."""
-    if counted := op.attribute(r"replica_groups=\[\d+,(\d+)\]"):
-        return int(counted)
-    if found := re.search(r"replica_groups=mesh\[(.*?)\].*? \{(.*?)\}", op.text):
-        sizes = re.findall(r"('\w+')=(\d+)", found[1])
-        return math.prod(int(n) for axis, n in sizes if axis in found[2])
-    listed = op.attribute(r"replica_groups=\{\{([\d,]+)\}")
-    return len(numbers(listed)) if listed else None
+def _device_list(text: str, devices: int) -> np.ndarray:
+    """Reads an order of devices: a list, or a reshaped and transposed range, as [4,8]T(1,0)."""
+    if found := re.search(r"\[([\d,]+)\](?:T\(([\d,]+)\))?", text):
+        shape = numbers(found[1])
+        return (
+            np.arange(math.prod(shape))
+            .reshape(shape)
+            .transpose(numbers(found[2] or "") or range(len(shape)))
+            .ravel()
+        )
+    return np.array(numbers(text) or range(devices))

@@ -20,15 +20,19 @@ from jaxzero._passes.program import (
     ALL_GATHER,
     BACKWARD,
     FORWARD,
+    GATHER_ACROSS,
     REPEATED,
     RESPLIT,
+    SUM_ACROSS,
     TAKE_ROWS,
     Program,
 )
-from jaxzero._passes.records import records_of
+from jaxzero._passes.records import records_after, records_of
 from jaxzero._passes.rows import batch_rows
 from jaxzero._passes.traced import Traced
 from jaxzero._plan.report import Recomputed
+
+REPLICAS = "shards across replicas"
 
 
 class Sent(NamedTuple):
@@ -49,14 +53,19 @@ class Sent(NamedTuple):
 def sent_by(traced: Traced) -> Iterator[Sent]:
     """Yields the program's collectives, without any that the compiler adds for activations."""
     block, half = traced.program.block, "forward"
-    for op, times in executions(block, traced.microbatches):
+    for op, times in executions(block):
         half = "backward" if op.primitive is BACKWARD else half
-        is_gather = op.primitive in (ALL_GATHER, TAKE_ROWS)
+        times *= 1 if op.params.get("is_once") else traced.program.microbatches
+        is_gather = op.primitive in (ALL_GATHER, GATHER_ACROSS, TAKE_ROWS)
         is_gather |= op.primitive is RESPLIT and half == "forward"
         named = op.inputs if op.primitive is TAKE_ROWS else op.outputs
         for record in records_of(traced.program.group, op):
             names = [named[member.key].name for member in record.members]
-            yield Sent(f"parameters, {half}" if is_gather else "gradients", record, times, names)
+            purpose = f"parameters, {half}" if is_gather else "gradients"
+            is_of_replicas = op.primitive is SUM_ACROSS and record.kind == "all-reduce"
+            yield Sent(REPLICAS if is_of_replicas else purpose, record, times, names)
+    for record in records_after(traced.program):
+        yield Sent("gradients", record, 1, [traced.program.names[key] for key in record.keys])
 
 
 def held_whole(program: Program) -> list[str]:
@@ -119,7 +128,7 @@ def _work_of(traced: Traced) -> tuple[float, collections.Counter[str]]:
     from_seed, is_backward = dependents(block, seeds), False
     once, again = 0.0, collections.Counter[str]()
     for op, times in executions(
-        block, traced.microbatches * (group.workers if group.mapped else 1)
+        block, traced.program.microbatches * (group.workers if group.mapped else 1)
     ):
         is_backward |= op.primitive is BACKWARD
         if work := times * flops(op):

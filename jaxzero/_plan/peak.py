@@ -11,7 +11,8 @@ A plan reports the fullest of these, or the model's own peak from `_passes.peak`
 from collections.abc import Sequence
 
 from jaxzero._comm.backends import backend_of
-from jaxzero._comm.collectives import Collective, sum_dtype
+from jaxzero._comm.collectives import Collective
+from jaxzero._comm.routes import sum_dtype
 from jaxzero._optimizer import matrices
 from jaxzero._optimizer.programs import UpdateProgram
 from jaxzero._passes.memory.buffers import buffer_bytes

@@ -138,7 +138,9 @@ def plan_of(
     for_matrices = matrices.temporary_bytes(update.schedule, copies.shard_bytes)
     gathers = [x.record for x in sent if x.purpose == "parameters"]
     in_the_model, live = max((in_model(x, grad_dtype) for x in programs), key=lambda x: x[0].total)
-    later = after_model(group, update, copies, grad_dtype, traced.microbatches, gathers, pieces)
+    later = after_model(
+        group, update, copies, grad_dtype, traced.program.microbatches, gathers, pieces
+    )
     peak = max([in_the_model, *later], key=lambda peak: peak.total)
     resident = memory.total - memory.gradients + in_the_model.parameters_and_state
     sizes = (leaf.sharding.size * n for leaf, n in zip(layout.leaves, copies.leaves, strict=True))
@@ -155,6 +157,7 @@ def plan_of(
         advice=tuple(_advice(group, layout, memory, buckets, buffer)),
         matrix_flops=tuple(matrices.flops_by_device(update.group, update.schedule)),
         host=host,
+        internode_bytes=round(sum(x.times * x.record.internode_bytes(group) for x in sent)),
         peak=dataclasses.replace(peak, parameters_and_state=resident),
     )
     if counts:

@@ -90,6 +90,8 @@ class Plan:
         advice: Settings and lines of the model that waste memory, and what to do about them.
         matrix_flops: Each device's FLOPs for the optimizer's matrix products and decompositions.
         host: With offload, what the host holds for one device. It is not part of `memory`.
+        internode_bytes: What leaves one node in a step, from all of its devices. It leaves out the
+            compiler's own collectives.
         peak: The most that one device holds during `train_step`. Its `total` is what must fit.
         live: What is live at the peak, largest first, if that is in the forward or backward pass.
             This field and those below need a model, so only `step.plan` fills them.
@@ -117,6 +119,7 @@ class Plan:
     advice: tuple[str, ...]
     matrix_flops: tuple[float, ...] = ()
     host: Host = Host()
+    internode_bytes: int = 0
     peak: Peak = dataclasses.field(default_factory=Peak)
     live: tuple[Held, ...] = ()
     by_parameter: tuple[Traffic, ...] = ()
@@ -182,6 +185,7 @@ class Plan:
                 [f"Buckets ({self.padding:.2%} padding)", "dtype", "elements", "padding"], buckets
             ),
             _shortened(["Collectives in a step", "count", "sent"], traffic, most=16),
+            f"{size(self.internode_bytes)} leave each node in a step." * bool(self.internode_bytes),
             _shortened(["By parameter", "count", "sent"], named, most=16),
             f"The model's matmuls take {self.flops:.3g} FLOPs a step." * bool(self.program),
             "Rows meet in the loss, so the microbatches take a second forward pass."

@@ -12,7 +12,7 @@ from jaxzero._optimizer.layout import Layout
 from jaxzero._optimizer.programs import UpdateProgram
 from jaxzero._optimizer.step import loss_scale_axes
 from jaxzero._passes.traced import Traced
-from jaxzero._plan.model import Sent, sent_by
+from jaxzero._plan.model import REPLICAS, Sent, sent_by
 from jaxzero._plan.report import Bucket, Traffic
 from jaxzero._plan.sample import Copies
 from jaxzero._sharding.group import Group
@@ -40,13 +40,14 @@ def sent_in_a_step(
     if traced or context.reduction != "none":
         grads = _abstract(layout, update.fused_positions(update.needs_grad))
         early = {traced.needed[at] for at in traced.program.reduced} if traced else ()
-        times = traced.microbatches if traced and group.stage.shards_grads else 1
+        times = traced.program.microbatches if traced and group.stage.shards_grads else 1
         late = {i: x for i, x in grads.items() if i not in early}
         scatters = collectives.reduce_scatter(group, late, layout.shardings)
         yield from of_parameters("gradients", scatters, times)
-        sums = {i: x.update(dtype=layout.leaves[i].optimizer_dtype) for i, x in grads.items()}
+        due = late if traced and traced.program.sums_replicas else grads
+        sums = {i: x.update(dtype=layout.leaves[i].optimizer_dtype) for i, x in due.items()}
         across = collectives.sum_replicas(group, sums, layout.shardings)
-        yield from of_parameters("shards across replicas", across)
+        yield from of_parameters(REPLICAS, across)
     if context.skip_nonfinite:
         flag = {0: jax.ShapeDtypeStruct((), jnp.bool_)}
         for x in collectives.all_reduce(group, flag, loss_scale_axes(update)):
@@ -68,7 +69,13 @@ def sent_in_a_step(
 
 def totals(sent: Sequence[Sent]) -> Iterator[Traffic]:
     """Sums the counts and bytes for each kind of collective and each purpose."""
-    return summed((x.record.kind, x.purpose, x.times, x.record.wire_bytes) for x in sent)
+
+    def rows(x: Sent) -> Iterator[tuple[str, str, float, float]]:
+        for level, nbytes in x.record.sent:
+            kind = "all-reduce" if x.record.kind == "all-reduce" else level.kind
+            yield kind, x.purpose + ", between nodes" * level.crosses, x.times, nbytes
+
+    return summed(row for x in sent for row in rows(x))
 
 
 def by_parameter(sent: Sequence[Sent]) -> list[Traffic]:

@@ -84,8 +84,12 @@ class DistContext:
     skip_nonfinite: bool | None = None
     param_specs: Specs = dataclasses.field(default=None, hash=False)
     offload: bool = False
+    devices_per_node: int | None = None
+    internode_gbps: float = 400
+    internode_dtype: DTypeLike | None = None
 
     def __post_init__(self) -> None:
+        self._check_nodes()
         self._check_axes()
         self._check_collectives()
         self._check_loss_scale()
@@ -113,6 +117,16 @@ class DistContext:
 
     def _settle(self, setting: str, value: object) -> None:
         object.__setattr__(self, setting, value)
+
+    def _check_nodes(self) -> None:
+        count, speed, dtype = self.devices_per_node, self.internode_gbps, self.internode_dtype
+        wanted = "a number of devices, 1 or more, or None to read it from the devices"
+        require(count is None or is_count(count, 1), "devices_per_node", count, wanted)
+        require(_is_scale(speed), "internode_gbps", speed, "a positive number of gigabits a second")
+        if dtype is not None:
+            self._settle("internode_dtype", name := _dtype_name(dtype))
+            wanted = '"bfloat16", "int8", "int4", or None to send gradients exactly'
+            require(name in ("bfloat16", "int8", "int4"), "internode_dtype", dtype, wanted)
 
     def _check_axes(self) -> None:
         for setting in ("axis_name", "replica_axis"):
@@ -150,10 +164,7 @@ class DistContext:
         offered = ["bfloat16", "float16", "float32"] + ["float64"] * (
             jnp.result_type(float) == jnp.float64
         )
-        try:
-            name = self.reduce_dtype is not None and jnp.dtype(self.reduce_dtype).name
-        except TypeError:
-            name = None
+        name = _dtype_name(self.reduce_dtype)
         require(name in offered, "reduce_dtype", self.reduce_dtype, " or ".join(offered))
         self._settle("reduce_dtype", jnp.dtype(self.reduce_dtype))
 
@@ -180,7 +191,12 @@ class DistContext:
 
 
 def require_axes(context: DistContext, mesh: Mesh | AbstractMesh) -> None:
-    """Refuses a mesh that lacks one of the context's axes."""
+    """Refuses a mesh that lacks one of the context's axes, or that its nodes do not divide."""
+    if (count := context.devices_per_node) and mesh.size > count and mesh.size % count:
+        raise ValueError(
+            f"devices_per_node={count} does not divide the mesh's {mesh.size} devices. Pass the "
+            "number of the mesh's devices that each node has."
+        )
     for axis in context.data_axes:
         if axis not in mesh.axis_names:
             setting = "axis_name" if axis in context.shard_axes else "replica_axis"
@@ -188,6 +204,13 @@ def require_axes(context: DistContext, mesh: Mesh | AbstractMesh) -> None:
                 f"{setting} names the unknown axis {axis!r}; the axes here are {mesh.axis_names}. "
                 "Pass the name that was given to jax.make_mesh, or to jax.pmap as axis_name."
             )
+
+
+def _dtype_name(dtype: Any) -> str | None:
+    try:
+        return None if dtype is None else jnp.dtype(dtype).name
+    except TypeError:
+        return None
 
 
 def _as_axes(names: str | Axes | None) -> Axes:

@@ -47,6 +47,10 @@ def at_least_float32(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if is_narrow(x.dtype) else x
 
 
+def at_least_float32_dtype(dtype: DType) -> DType:
+    return FLOAT32 if is_narrow(dtype) else dtype
+
+
 def as_bits(x: jax.Array) -> jax.Array:
     """Reinterprets a narrow float as an unsigned integer, and leaves other dtypes alone.
 

@@ -72,11 +72,14 @@ class Sharding:
     can be seen on a real array, but not under `jit` or `eval_shape`, and `init` must return the
     same types in all three cases. So it is kept out of `splits`. `refined` is the sharding that
     includes it. It describes the same global array, and is ignored when shardings are compared.
+
+    A fused group stacks several `leaves` on its first dimension. That is ignored too.
     """
 
     shape: Shape
     splits: Splits = ()
     refined: "Sharding | None" = dataclasses.field(default=None, compare=False)
+    leaves: int = dataclasses.field(default=1, compare=False)
 
     @property
     def zero(self) -> Split | None:
@@ -159,31 +162,49 @@ class Sharding:
         """Marks ZeRO's split, if there is one, as yet to be summed along the replica `axes`."""
         if self.zero is None:
             return self
-        return Sharding(self.shape, (*self.model.splits, self.zero._replace(unsummed=axes)))
+        return self._with_zero(self.zero._replace(unsummed=axes))
 
-    def by_node(self, nodes: int) -> tuple["Sharding", "Sharding"]:
-        """Divides ZeRO's split in two, for devices that form `nodes` nodes of consecutive devices.
+    def by_node(self, nodes: int) -> "Sharding":
+        """Spreads the array over each of `nodes` nodes of consecutive devices, and not over all.
 
-        The first sharding spreads the array over the devices of each node. A device then holds its
-        own shard and those of the devices that have its position in the other nodes, in the order
-        of the nodes. The second sharding takes that as its block, and splits it across the nodes.
-
-        A reduce-scatter by the first and then by the second gives the same shards as one by this
-        sharding, and all-gathers in the reverse order undo it. Only `_comm`'s `reduce_scatter`
-        and `all_gather` understand these shardings. Nothing else may slice or compute by them.
+        A device then holds a *node shard*: its own shard and those of the devices that have its
+        position in the other nodes, in the order of the nodes. It can be gathered, added to and
+        stacked, but nothing may slice or compute by its sharding.
         """
         zero = self.zero
-        if zero is None or zero.is_one_level or zero.n % nodes or not 1 < nodes < zero.n:
-            raise ValueError(f"{self} cannot be divided into {nodes} nodes of several devices.")
-        model, dim, per_node = self.model, zero.dim, zero.n // nodes
-        inside = Sharding(self.shape, (*model.splits, zero._replace(n=per_node, outer=nodes)))
-        blocks = self.shape[dim] // model.shard_shape[dim]
-        shape = replace_at(self.shape, dim, blocks * inside.shard_shape[dim])
-        return inside, Sharding(shape, (*model.splits, zero._replace(n=nodes, inner=per_node)))
+        if zero is None or zero.is_one_level or nodes < 2 or zero.n % nodes:
+            raise ValueError(f"{self} cannot be divided into {nodes} nodes.")
+        return self._with_zero(zero._replace(n=zero.n // nodes, outer=nodes))
+
+    @property
+    def is_by_node(self) -> bool:
+        return self.zero is not None and self.zero.outer > 1
+
+    @property
+    def over_all_nodes(self) -> "Sharding":
+        """Undoes `by_node`."""
+        zero = self.zero
+        return self._with_zero(zero._replace(n=zero.n * zero.outer, outer=1)) if zero else self
+
+    @property
+    def between_nodes(self) -> "Sharding":
+        """Takes a node shard of this sharding as its block, and splits that between the nodes.
+
+        A reduce-scatter by this sharding and then by the result gives the shards of
+        `over_all_nodes`, and all-gathers in the reverse order undo that.
+        """
+        zero: Any = self.zero
+        blocks = self.shape[zero.dim] // self.model.shard_shape[zero.dim]
+        shape = replace_at(self.shape, zero.dim, blocks * self.shard_shape[zero.dim])
+        split = zero._replace(n=zero.outer, outer=1, inner=zero.n)
+        return Sharding(shape, (*self.model.splits, split), leaves=self.leaves)
+
+    def _with_zero(self, zero: Split) -> "Sharding":
+        return Sharding(self.shape, (*self.model.splits, zero), leaves=self.leaves)
 
     def stacked(self, count: int) -> "Sharding":
-        """The sharding of `count` such arrays on a new first dimension."""
-        return Sharding((count, *self.shape), shifted(self.splits, 1))
+        """The sharding of a fused group of `count` such arrays, on a new first dimension."""
+        return Sharding((count, *self.shape), shifted(self.splits, 1), leaves=count)
 
     def over(self, axes: Axes) -> "Sharding":
         """Renames the axes of ZeRO's split, for an optimizer that shards over `axes`."""

@@ -5,6 +5,7 @@ shards. At stage 1 they add up unsharded, and are reduced once after the last mi
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxzero._comm import operations
+from jaxzero._passes import runs_of
+from jaxzero._sharding.compat import barrier
 from jaxzero._sharding.dtypes import at_least_float32
 from jaxzero._sharding.types import Leaves, PyTree
 from jaxzero._step import averages
@@ -53,48 +56,73 @@ def accumulate(built: Built, microbatches: Microbatch | None = None) -> tuple[Le
     """
     if microbatches is None:
         only, state = built.loss.example
-        (early, state), late, each = _run(built, ({}, state), only)
+        carry, each = _run(built, _Carry({}, {}, state, []), only)
         each = jax.tree.map(lambda x: x[None], each)
     else:
-        ((early, state), late), each = _scan(built, microbatches)
-    grads = early | (late if built.loss.group.stage.shards_grads else built.reduce_late(late))
+        carry, each = _run_all(built, microbatches)
+    late = carry.late if built.loss.group.stage.shards_grads else built.reduce_late(carry.late)
+    grads = built.sum_between_nodes(carry.early) | late
     like = built.shapes[1]
     loss, aux = jax.tree.map(_finished, each, (like.loss, like.aux))
-    return grads, Returned(loss, state, aux)
+    return grads, Returned(loss, carry.state, aux)
 
 
-def _run(
-    built: Built, carry: tuple[Leaves, PyTree], microbatch: Microbatch
-) -> tuple[Any, Leaves, Any]:
-    """Runs one microbatch. The carry is the totals of the early gradients, and the model's state.
+class _Carry(NamedTuple):
+    """What one microbatch passes to the next: the gradients' totals, and the model's state."""
 
-    It returns the next carry, the late gradients, and the loss with its `aux`.
-    """
-    (totals, state), weight = carry, microbatch.weight
-    gate = functools.partial(averages.unless_weightless, weight)
-    grads, result = built.run((microbatch, state), totals, gate)
+    early: Leaves
+    late: Leaves
+    state: PyTree
+    node_weights: list[jax.Array]
+
+
+def _run(built: Built, carry: _Carry, microbatch: Microbatch) -> tuple[_Carry, Any]:
+    """Runs one microbatch, and returns its loss and `aux`. `late` becomes its own gradients."""
+    gate = functools.partial(averages.unless_weightless, microbatch.weight)
+    example = microbatch, carry.state
+    grads, result, node_weights = built.run(example, carry.early, gate, carry.node_weights)
     late = {i: gate(grads.pop(i)) for i in built.late}
     late = built.reduce_late(late) if built.loss.group.stage.shards_grads else late
-    state = averages.next_state(weight, state, result.model_state)
-    return (grads, state), late, (result.loss, result.aux)
+    state = averages.next_state(microbatch.weight, carry.state, result.model_state)
+    return _Carry(grads, late, state, node_weights), (result.loss, result.aux)
 
 
-def _scan(built: Built, microbatches: Microbatch) -> Any:
-    run = jax.jit(functools.partial(_run, built), inline=True)  # So that it is traced only once.
-
-    def iteration(carry: Any, microbatch: Microbatch) -> tuple[Any, Any]:
-        passed, late, results = run(carry[0], microbatch)
-        sums = jax.tree.map(lambda a, b: a + b.astype(a.dtype), carry[1], late)
-        return (passed, sums), results
-
-    group, (first, state) = built.loss.group, built.loss.example
+def _run_all(built: Built, microbatches: Microbatch) -> tuple[_Carry, Any]:
     totals = {
-        i: operations.filled(group, jnp.zeros((), dtype), built.shardings[i])
-        for i, dtype in built.totals.items()
+        i: operations.filled(built.loss.group, jnp.zeros((), built.totals[i]), sharding)
+        for i, sharding in built.total_shardings().items()
     }
-    shapes = jax.eval_shape(run, (totals, state), first)[1]
+    carry, results, start = _Carry(totals, {}, built.loss.example[1], []), list[Any](), 0
+    for program, count in runs_of(built.program):
+        rows = slice(start, start := start + count)
+        part = jax.tree.map(operator.itemgetter(rows), microbatches)
+        if results:  # Otherwise XLA could run two microbatches side by side, and hold both.
+            leaves, structure = jax.tree.flatten((part, carry, results))
+            part, carry, results = jax.tree.unflatten(structure, barrier(leaves))
+        carry, each = _repeat(built._replace(program=program), carry, part, count)
+        results.append(each)
+    return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
+
+
+def _repeat(
+    built: Built, carry: _Carry, microbatches: Microbatch, count: int
+) -> tuple[_Carry, Any]:
+    """Runs one program on `count` microbatches, in a scan unless that is a single one."""
+    run = jax.jit(functools.partial(_run, built), inline=True)  # So that it is traced only once.
+    first = jax.tree.map(lambda x: x[0], microbatches)
+    shapes = jax.eval_shape(run, carry._replace(late={}), first)[0].late
     zeros = jax.tree.map(lambda x: at_least_float32(jnp.zeros_like(x)), shapes)
-    return lax.scan(iteration, ((totals, state), zeros), microbatches, built.microbatches)
+    carry = carry._replace(late=carry.late or zeros)
+
+    def iteration(carry: _Carry, microbatch: Microbatch) -> tuple[_Carry, Any]:
+        new, results = run(carry._replace(late={}), microbatch)
+        sums = jax.tree.map(lambda a, b: a + b.astype(a.dtype), carry.late, new.late)
+        return new._replace(late=sums), results
+
+    if count > 1:
+        return lax.scan(iteration, carry, microbatches, count)
+    carry, results = iteration(carry, first)
+    return carry, jax.tree.map(lambda x: x[None], results)
 
 
 def _finished(each: jax.Array, like: Any) -> jax.Array:

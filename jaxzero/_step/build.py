@@ -22,7 +22,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxzero._comm import operations
+from jaxzero._comm.backends import carried_fraction
 from jaxzero._comm.fusion import Fusion
+from jaxzero._comm.routes import by_node
 from jaxzero._ir.analysis import every_op
 from jaxzero._ir.evaluate import evaluate
 from jaxzero._ir.graph import REMAT, Block, Op
@@ -33,6 +35,7 @@ from jaxzero._passes.loss.labels import with_rows_batched
 from jaxzero._passes.loss.remats import without_remats
 from jaxzero._passes.loss.views_first import with_views_first
 from jaxzero._passes.program import BACKWARD, Program
+from jaxzero._passes.records import sharding_of
 from jaxzero._passes.search import Estimate, Goal, search
 from jaxzero._passes.traced import MAIN, Traced
 from jaxzero._sharding.dtypes import at_least_float32, widest_float
@@ -160,6 +163,7 @@ def build(
     total_dtype: DType | None = None,
     statistics: Sequence[Op] = (),
     name: str = MAIN,
+    is_final: bool = True,
 ) -> "Built":
     """The program that computes the wanted gradients of `loss`, and its other results.
 
@@ -172,6 +176,7 @@ def build(
             at least float32.
         statistics: For a plan, the operations that mix rows and see only one microbatch.
         name: Tells this program from the step's others.
+        is_final: Whether nothing is added to its gradients before they are summed over replicas.
     """
     group, wanted = loss.group, loss.wanted
     block, shapes, has_remats = loss.graph or differentiate(loss)  # Steps 1 to 3.
@@ -187,7 +192,8 @@ def build(
     late = [i for i in wanted.needed if i not in early]
     late.sort(key=lambda i: made_at.get(block.results[position[i]], -1))
 
-    # Replicas add up their shards once, after the last microbatch.
+    # Replicas add up their shards once: behind the last backward pass, or else after it.
+    has_replicas = group.workers > group.n and bool(early)
     unsummed = group.context.replica_axes * (group.stage.shards_grads and not group.mapped)
     shardings = [local_sharding(group, x) for x in wanted.shardings]
     arguments = loss.weights, wanted.shardings, loss.names
@@ -200,8 +206,10 @@ def build(
         partial={*position.values(), *(len(position) + i for i in deferred)},
         totals={position[i]: dtype for i, dtype in totals.items()},
         local=mark_arguments(group, block, *arguments, rows, closes_over_local),
+        microbatches=microbatches,
+        sums_replicas=has_replicas and is_final and carried_fraction(group) > 0,
     )
-    traced = Traced(program, wanted.parameters, wanted.needed, microbatches, statistics)
+    traced = Traced(program, wanted.parameters, wanted.needed, statistics)
     original = renamed(block) if wanted.for_a_plan else None
 
     # 4. The passes. A budget's search runs them once for each choice that it tries.
@@ -213,7 +221,7 @@ def build(
     kept = traced._replace(program=program) if wanted.for_a_plan else None
     reduced = [x.unsummed_along(unsummed) for x in wanted.shardings]
     report = Report(name, estimate, has_remats, kept, original)
-    return Built(loss, program, shapes, microbatches, early, late, totals, reduced, report)
+    return Built(loss, program, shapes, early, late, totals, reduced, report)
 
 
 class Built(NamedTuple):
@@ -230,7 +238,6 @@ class Built(NamedTuple):
     loss: Loss
     program: Program
     shapes: PyTree
-    microbatches: int
     early: list[int]
     late: list[int]
     totals: dict[int, DType]
@@ -242,17 +249,41 @@ class Built(NamedTuple):
         example: PyTree = (),
         totals: Mapping[int, jax.Array] = {},
         before_sum: Callable[[jax.Array], jax.Array] = lambda x: x,
-    ) -> tuple[Leaves, PyTree]:
+        node_weights: Sequence[jax.Array] = (),
+    ) -> tuple[Leaves, PyTree, list[jax.Array]]:
         """Step 5: runs the program, and returns the gradients and the loss's other results.
 
         Each early gradient comes back added to its entry in `totals`, if it has one. Each device's
         term of it passes through `before_sum` on its way to the reduce-scatter.
+
+        The third result is the `node_weights` for the next microbatch. Only a first one makes any.
         """
-        group = self.loss.group
+        group, count = self.loss.group, len(jax.tree.leaves(self.shapes))
         weights = (as_operand(group, x) for x in self.loss.weights)
-        arguments = [*weights, *jax.tree.leaves(example), *(totals[i] for i in self.totals)]
-        results = Lowering(group, before_sum).run(self.program.block, arguments)
-        return jax.tree.unflatten(jax.tree.structure(self.shapes), map(jnp.asarray, results))
+        given = [*jax.tree.leaves(example), *node_weights, *(totals[i] for i in self.totals)]
+        results = Lowering(group, before_sum).run(self.program.block, [*weights, *given])
+        structure, arrays = jax.tree.structure(self.shapes), map(jnp.asarray, results[:count])
+        grads, others = jax.tree.unflatten(structure, arrays)
+        return grads, others, [*node_weights, *results[count:]]
+
+    def total_shardings(self) -> dict[int, Sharding]:
+        """How each of the `totals` is sharded: by node, if the program adds it up so."""
+        arguments = self.program.block.arguments[-len(self.totals) :]
+        return {
+            i: by_node(self.loss.group, self.shardings[i])
+            if sharding_of(x).is_by_node
+            else self.shardings[i]
+            for i, x in zip(self.totals, arguments, strict=False)
+        }
+
+    def sum_between_nodes(self, totals: Leaves) -> Leaves:
+        """Finishes the `totals` that the last microbatch has left by node."""
+        shardings = {i: x for i, x in self.total_shardings().items() if x.is_by_node}
+        if self.program.finishes_sums or not shardings:
+            return totals
+        sums, names = {i: totals[i] for i in shardings}, dict(enumerate(self.loss.names))
+        sums = operations.sum_between_nodes(self.loss.group, sums, shardings, names=names)
+        return totals | {i: x.astype(totals[i].dtype) for i, x in sums.items()}
 
     def reduce_late(self, grads: Leaves) -> Leaves:
         """Reduce-scatters the late ones among `grads`, and returns their fused shards."""
@@ -263,8 +294,13 @@ class Built(NamedTuple):
         return {i: at_least_float32(x) for i, x in sums.items()}
 
     def sum_replicas(self, shards: Leaves) -> Leaves:
-        shardings = self.loss.wanted.fusion.shardings(self.shardings)
-        return operations.sum_replicas(self.loss.group, shards, shardings)
+        """Sums over the replica axes those `shards` that the program has not."""
+        group, shardings = self.loss.group, self.loss.wanted.fusion.shardings(self.shardings)
+        done = {i: shards[i] for i in self.early if self.program.sums_replicas}
+        sums = operations.sum_replicas(
+            group, {i: x for i, x in shards.items() if i not in done}, shardings
+        )
+        return shards | sums | (operations.as_summed(group, done, shardings) if done else {})
 
 
 def _widened(weight: Any) -> DType:

@@ -10,12 +10,20 @@ from typing import Any
 
 import jax
 
+from jaxzero._comm.topology import nodes_along
 from jaxzero._sharding.compat import is_tracing, platform_of
 from jaxzero._sharding.group import Group
 
 # XLA would join the weights of matmuls that share an operand, such as q, k and v, in every step.
 # The joined matmul then waits for all their gathers, and its result is copied apart again.
 _FOR_GATHERED_WEIGHTS = {"xla_gpu_dot_merger_threshold_mb": 0}
+# These give the collectives inside a node a stream of their own, so that they do not wait behind
+# one between nodes. They also start that one early, since XLA does not know how slow its link is.
+_FOR_NODES = {
+    "xla_gpu_collective_domain_assignment": "scale_up_fabric",
+    "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
+    "xla_gpu_experimental_collective_start_as_early_as_possible": True,
+}
 
 
 def options_of_step(group: Group, has_budget: bool) -> dict[str, Any]:
@@ -24,6 +32,8 @@ def options_of_step(group: Group, has_budget: bool) -> dict[str, Any]:
     # JAX refuses options for a step that is called inside another jitted function.
     if platform_of(group.mesh) == "gpu" and group.context.transport == "auto" and not is_tracing():
         options |= _FOR_GATHERED_WEIGHTS if group.stage.shards_params and group.n > 1 else {}
+        spans_nodes = nodes_along(group, group.context.data_axes).count > 1
+        options |= _FOR_NODES if spans_nodes and jax.__version_info__ >= (0, 12, 2) else {}
     options = {name: x for name, x in options.items() if name not in os.getenv("XLA_FLAGS", "")}
     return options | (without_rematerialization() if has_budget else {})
 

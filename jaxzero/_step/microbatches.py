@@ -38,7 +38,8 @@ from jaxzero._step.slices import dealt
 
 def run_split(model: Model, split: SplitLoss) -> tuple[Leaves, list[Any], PyTree]:
     """The gradient's shards, a list of the loss and the leaves of `aux`, and the new state."""
-    sweeps, body = sweeps_of(split, model.roles), _Body(model, split)
+    needed = [i for i in model.wanted.needed if split.tail.arguments[i] in split.tail.reads]
+    sweeps, body = sweeps_of(split, model.roles), _Body(model, split, is_final=not needed)
     found: Leaves = {}
     grads: Leaves = {}
     state, scale = model.state, model.scale
@@ -64,7 +65,6 @@ def run_split(model: Model, split: SplitLoss) -> tuple[Leaves, list[Any], PyTree
         )
         grads = {i: times(x, slope) for i, x in grads.items()}
 
-    needed = [i for i in model.wanted.needed if split.tail.arguments[i] in split.tail.reads]
     needed = needed if sweeps.main else list(model.wanted.needed)
     if needed:
         name = "tail" if sweeps.main else MAIN
@@ -114,17 +114,21 @@ def _once(
 
     rows = model.rows([jnp.shape(x) if x is not None else () for x in arrays], specs)
     fn = scaled(loss, scale) if needed else forward
-    return model.build(model.loss(fn, Microbatch(given, None, None), needed), rows=rows, name=name)
+    once = model.loss(fn, Microbatch(given, None, None), needed)
+    return model.build(once, rows=rows, name=name, is_final=name == MAIN)
 
 
 class _Body:
     """Runs sweeps over the body of `split`. It first computes what comes ahead of them.
 
+    Its gradients are `is_final` if the tail adds none to them.
+
     Attributes:
         last: The last program that has given gradients. It knows how to sum them over replicas.
     """
 
-    def __init__(self, model: Model, split: SplitLoss) -> None:
+    def __init__(self, model: Model, split: SplitLoss, is_final: bool) -> None:
+        self._is_final = is_final
         self._model, self._split, self._count = model, split, model.objective.microbatches
         self._arguments = [*model.batch, *jax.tree.leaves((model.key, model.state))]
         self.last: Built | None = None
@@ -188,7 +192,9 @@ class _Body:
             rows |= model.rows([x.shape[1:]], [self._spec(self._split.body.results[i], kinds[i])])
         options = {"deferred": summed, "statistics": self._split.statistics, "name": name}
         of_each = model.loss(loss, first, None if cotangents else ())
-        built = model.build(of_each, microbatches=count, rows=rows, **options)
+        built = model.build(
+            of_each, microbatches=count, rows=rows, is_final=self._is_final, **options
+        )
         grads, results = accumulate(built, microbatches)
         self.last = built if cotangents else self.last
         return grads, results.aux, results.model_state

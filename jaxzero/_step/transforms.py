@@ -96,7 +96,7 @@ def _run(
     with view.entered():
         rows = None if stored is None else _rows(caller, arguments)
         built = build(loss, rows=rows, closes_over_local=True)
-        grads, result = built.run()
+        grads, result, _ = built.run()
         grads = built.sum_replicas(grads | built.reduce_late(grads))
         grads = weights.as_stored(grads, Fusion())
         if view.group != caller:  # A result that has lost its Explicit type is replicated.

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxzero import _comm as comm
 from jaxzero._comm import collectives as records
 from jaxzero._comm.buckets import BucketLimits
-from jaxzero._comm.levels import along, level_of
+from jaxzero._comm.topology import grid_at
 from jaxzero._sharding.context import DistContext
 from jaxzero._sharding.group import Group, locate
 from jaxzero._sharding.sharding import Sharding, Split
@@ -38,19 +38,13 @@ def shardings_on(n):
 
 
 def by_node(shardings, nodes):
-    pairs = {key: sharding.by_node(nodes) for key, sharding in shardings.items()}
-    return ({key: pair[level] for key, pair in pairs.items()} for level in (0, 1))
+    inside = {key: sharding.by_node(nodes) for key, sharding in shardings.items()}
+    return inside, {key: sharding.between_nodes for key, sharding in inside.items()}
 
 
-def use_levels(monkeypatch, levels):
-    def levels_for(group, kind, axes):
-        return levels if kind in ("reduce-scatter", "all-gather") else ()
-
-    monkeypatch.setattr("jaxzero._comm.collectives.levels_for", levels_for)
-
-
-def node_levels(nodes, per_node):
-    return tuple(level_of(x.zero) for x in shardings_on(nodes * per_node)["a"].by_node(nodes))
+def context_for(per_node, bucket_size=400):
+    settings = {"transport": "auto", "devices_per_node": per_node}
+    return DistContext("data", group_bucket_size=bucket_size, **settings)
 
 
 def gradients(n):
@@ -59,9 +53,9 @@ def gradients(n):
     return {k: rng.integers(-9, 9, (n, *s)).astype(np.float32) for k, (s, _) in LEAVES.items()}
 
 
-def on_devices(fn, grads, bucket_size=400):
+def on_devices(fn, grads, context):
     """Runs `fn(group, own gradients)`, which returns arrays that differ and arrays that do not."""
-    mesh, context = mesh_of(len(grads["a"])), DistContext("data", group_bucket_size=bucket_size)
+    mesh = mesh_of(len(grads["a"]))
 
     def on_device(grads):
         own, same = fn(locate(context).per_device(), {k: x[0] for k, x in grads.items()})
@@ -77,9 +71,9 @@ def there_and_back(group, grads):
     return shards, comm.all_gather(group, shards, shardings_on(group.n))
 
 
-def planned(n, shardings):
+def planned(n, shardings, context):
     """The records of both directions."""
-    group = Group(DistContext("data", group_bucket_size=400), AbstractMesh((n,), ("data",)))
+    group = Group(context, AbstractMesh((n,), ("data",)))
     arrays = dict.fromkeys(shardings, jax.ShapeDtypeStruct((), jnp.float32))
     return {
         "reduce-scatter": records.reduce_scatter(group, arrays, shardings),
@@ -88,7 +82,8 @@ def planned(n, shardings):
 
 
 def test_the_levels_of_nodes():
-    assert node_levels(3, 2) == (((0, 1), (2, 3), (4, 5)), ((0, 2, 4), (1, 3, 5)))
+    inside, across = planned(6, shardings_on(6), context_for(2))["all-gather"][0].levels
+    assert (inside.groups, across.groups) == (((0, 1), (2, 3), (4, 5)), ((0, 2, 4), (1, 3, 5)))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
@@ -96,19 +91,18 @@ def test_the_levels_of_nodes():
 def test_two_levels_equal_one(nodes, per_node, platform, monkeypatch):
     use_backend(monkeypatch, platform)
     n = nodes * per_node
-    *flat, flat_hlo = on_devices(there_and_back, gradients(n))
-    use_levels(monkeypatch, node_levels(nodes, per_node))
-    *results, hlo = on_devices(there_and_back, gradients(n))
+    *flat, flat_hlo = on_devices(there_and_back, gradients(n), context_for(n))
+    *results, hlo = on_devices(there_and_back, gradients(n), context_for(per_node))
     assert_same_bits(results, flat)
     assert_same_bits(results[1], {key: x.sum(0) for key, x in gradients(n).items()})
 
-    for kind, buckets in planned(n, shardings_on(n)).items():
+    for kind, buckets in planned(n, shardings_on(n), context_for(per_node)).items():
         assert len(collectives(hlo, kind)) == 2 * len(collectives(flat_hlo, kind)) == 2 * 3
         assert bytes_sent(hlo, kind) == bytes_sent(flat_hlo, kind)
         for level, size in enumerate((per_node, nodes)):
-            group = ",".join(map(str, buckets[0].levels[level][0]))
+            group = ",".join(map(str, buckets[0].levels[level].groups[0]))
             lines = [x for x in hlo.splitlines() if f"replica_groups={{{{{group}}}" in x]
-            sent = sum(bucket.level_bytes[level] for bucket in buckets)
+            sent = sum(bucket.sent[level][1] for bucket in buckets)
             assert sent == bytes_sent("\n".join(lines), kind)
             held = sum(bucket.nbytes for bucket in buckets) // (per_node if level else 1)
             assert sent == held * (size - 1) // size
@@ -128,8 +122,9 @@ def test_a_value_can_stay_sharded_inside_the_nodes(nodes, per_node, bucket_size,
         assert all(jax.typeof(x).manual_axis_type.varying for x in node_shards.values())
         return (node_sums, shards, node_shards), comm.all_gather(group, node_shards, inside)
 
-    (node_sums, shards, node_shards), whole, hlo = on_devices(level_by_level, grads, bucket_size)
-    assert_same_bits((shards, whole), on_devices(there_and_back, grads)[:2])
+    context = context_for(per_node, bucket_size)
+    (node_sums, shards, node_shards), whole, hlo = on_devices(level_by_level, grads, context)
+    assert_same_bits((shards, whole), on_devices(there_and_back, grads, context_for(n))[:2])
     for key, (_, dim) in LEAVES.items():
         assert node_sums[key].shape[1:] == inside[key].shard_shape == across[key].shape
         assert across[key].shard_shape == shardings_on(n)[key].shard_shape
@@ -139,8 +134,8 @@ def test_a_value_can_stay_sharded_inside_the_nodes(nodes, per_node, bucket_size,
             np.testing.assert_array_equal(np.asarray(node_shards[key])[device], peers)
             np.testing.assert_array_equal(of_nodes[:, device % per_node].sum(0), peers)
 
-    for kind, flat in planned(n, shardings_on(n)).items() if bucket_size != "auto" else ():
-        buckets = planned(n, inside)[kind] + planned(n, across)[kind]
+    for kind, flat in planned(n, shardings_on(n), context).items() if bucket_size != "auto" else ():
+        buckets = planned(n, inside, context)[kind] + planned(n, across, context)[kind]
         assert len(collectives(hlo, kind)) == len(buckets)
         sent = sum(bucket.wire_bytes for bucket in buckets)
         assert bytes_sent(hlo, kind) == sent == sum(bucket.wire_bytes for bucket in flat)
@@ -148,37 +143,34 @@ def test_a_value_can_stay_sharded_inside_the_nodes(nodes, per_node, bucket_size,
 
 @pytest.mark.any_jax
 @pytest.mark.parametrize(
-    ("place", "levels"),
-    [
-        ("checked", node_levels(3, 2)),
-        ("pmap", node_levels(2, 4)),
-        ("unchecked", tuple(along((2, 2, 2), [5, 0, 3, 6, 1, 7, 2, 4], i) for i in range(3))),
-    ],
-    ids=["checked", "pmap", "unchecked"],
+    ("place", "n", "per_node", "chips"),
+    [("checked", 6, 2, None), ("pmap", 8, 4, None), ("unchecked", 8, 4, [3, 0, 2, 1])],
 )
-def test_an_optimizer_steps_in_levels(place, levels, monkeypatch):
-    use_levels(monkeypatch, levels)
-    n, optimizer = np.size(levels[0]), optax.adam(0.1)
+def test_an_optimizer_steps_in_levels(place, n, per_node, chips, monkeypatch):
+    if chips:  # Two slices of a TPU, each a grid of 2 x 2.
+        use_backend(monkeypatch, "tpu")
+        grid = grid_at([divmod(i, 2) for i in chips])
+        monkeypatch.setattr("jaxzero._comm.routes.grid_of", lambda group, axes: grid)
+    optimizer = optax.sgd(0.1, momentum=0.9)
     params = random_tree({key: shape for key, (shape, _) in LEAVES.items()})
-    run = Run(optimizer, params, place, mesh_of(n), group_bucket_size=400)
+    settings = {"group_bucket_size": 400, "transport": "auto", "devices_per_node": per_node}
+    run = Run(optimizer, params, place, mesh_of(n), **settings)
+    if place != "pmap":
+        hlo = run.hlo(random_grads(params, n, 1)[0])
+        assert len(collectives(hlo, "reduce-scatter")) == 3 * (3 if chips else 2)
     assert_like_optax(run, optimizer, params, random_grads(params, n, 2))
 
 
 def test_the_models_splits_stay_in_both_levels():
     sharding = Sharding((30, 4), (Split(False, ("model",), 3, 0), Split(True, ("data",), 4, 0)))
-    inside, across = sharding.by_node(2)
+    inside = sharding.by_node(2)
+    across = inside.between_nodes
+    assert inside.over_all_nodes == sharding
     assert (inside.model, inside.shard_shape) == (sharding.model, (6, 4))
     assert (across.model.shard_shape, across.shard_shape) == ((6, 4), sharding.shard_shape)
 
 
-@pytest.mark.parametrize("nodes", [1, 3, 8])
+@pytest.mark.parametrize("nodes", [1, 3])
 def test_nodes_that_do_not_divide_the_devices_are_refused(nodes):
     with pytest.raises(ValueError, match=f"into {nodes} nodes"):
         shardings_on(8)["a"].by_node(nodes)
-
-
-def test_nodes_over_axes_in_another_order_than_the_meshs_are_refused():
-    group = Group(DistContext(("y", "x")), AbstractMesh((2, 4), ("x", "y")))
-    inside, _ = Sharding((8,), (Split(True, ("y", "x"), 8, 0),)).by_node(2)
-    with pytest.raises(ValueError, match="the mesh's order"):
-        records.all_gather(group, {0: jax.ShapeDtypeStruct((), jnp.float32)}, {0: inside})

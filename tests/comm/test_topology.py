@@ -17,19 +17,21 @@ from tests.support.harness import use_backend
 class Gpu:
     process_index: int
     slice_index: int
+    platform: str = "gpu"
 
 
 @pytest.mark.parametrize(
-    ("sizes", "domain", "kind"),
+    ("sizes", "domain", "inside", "between"),
     [
-        ({"data": 8}, 8, "all-to-all"),
-        ({"data": 8}, 4, "reduce-scatter"),
-        ({"data": 72}, 72, "all-to-all"),
-        ({"hosts": 2, "data": 4}, 4, "all-to-all"),
-        ({"data": 2, "model": 4}, 4, "reduce-scatter"),
+        ({"data": 8}, 8, "all-to-all", None),
+        ({"data": 8}, 4, "all-to-all", "reduce-scatter"),
+        ({"data": 72}, 72, "all-to-all", None),
+        ({"hosts": 2, "data": 4}, 4, "all-to-all", None),
+        ({"data": 2, "model": 4}, 4, None, "all-to-all"),
+        ({"data": 5}, 3, None, "all-to-all"),  # Unequal nodes.
     ],
 )
-def test_an_all_to_all_stays_inside_an_nvlink_domain(monkeypatch, sizes, domain, kind):
+def test_a_node_is_an_nvlink_domain(monkeypatch, sizes, domain, inside, between):
     gpus = [Gpu(i, i // domain) for i in range(np.prod(list(sizes.values())))]
     use_backend(monkeypatch, "gpu")
     monkeypatch.setattr(jax, "devices", lambda: gpus)
@@ -37,4 +39,6 @@ def test_an_all_to_all_stays_inside_an_nvlink_domain(monkeypatch, sizes, domain,
     mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
     tx = jaxzero.zero(optax.sgd(1), "data", mesh=mesh, transport="auto")
     plan = jaxzero.plan(tx, jax.ShapeDtypeStruct((720, 8), jnp.bfloat16))
-    assert [x.kind for x in plan.collectives if x.purpose == "gradients"] == [kind]
+    kinds = {x.purpose: x.kind for x in plan.collectives}
+    assert (kinds.get("gradients"), kinds.get("gradients, between nodes")) == (inside, between)
+    assert bool(plan.internode_bytes) == bool(between)

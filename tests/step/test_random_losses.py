@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxzero
+from jaxzero._passes.program import Choice
 from tests.support.harness import (
     assert_close,
     by_hand,
@@ -22,8 +23,9 @@ from tests.support.harness import (
     tmap,
     use_backend,
 )
+from tests.support.passes import choose
 
-LOSSES = int(os.environ.get("JAXZERO_LOSSES", 12))
+LOSSES = int(os.environ.get("JAXZERO_LOSSES", 16))
 MESHES = [
     ({"data": 4}, {}),
     ({"data": 2, "model": 2}, {}),
@@ -31,6 +33,8 @@ MESHES = [
     ({"pod": 2, "data": 2}, {"replica_axis": "pod", "group_bucket_size": 0}),
     ({"data": 4}, {"transport": "all_to_all", "group_bucket_size": 30}),
     ({"data": 1}, {}),
+    ({"data": 6}, {"devices_per_node": 2, "group_bucket_size": "auto"}),
+    ({"data": 4, "model": 2}, {"devices_per_node": 4, "group_bucket_size": "auto"}),
 ]
 
 
@@ -182,6 +186,8 @@ def test_a_random_loss(seed, monkeypatch):
     if platform := rng.choice([None, None, "gpu", "gpu", "tpu"]):
         use_backend(monkeypatch, platform)
         settings = settings | {"transport": "auto", "group_bucket_size": rng.choice(["auto", 30])}
+        settings = {"devices_per_node": 2 if "pod" in sizes else None} | settings
+    keeps = "devices_per_node" in settings and rng.random() < 0.7
     if "model" in sizes and width % 2 == 0:
         split = {"square": P("model"), "stack": P(None, None, "model"), "biases": P(None, "model")}
         settings = settings | {"param_specs": dict.fromkeys(params) | split}
@@ -206,6 +212,11 @@ def test_a_random_loss(seed, monkeypatch):
                 "weight_fn": len if microbatches > 1 else None,
                 "per_device": place != "whole",
             }
+            if keeps:
+                choose(
+                    monkeypatch, Choice(keeps_node_weights=True, keeps_node_sums=microbatches > 1)
+                )
+                options["memory"] = "1GB"
             step = jaxzero.train_step(loss, tx, microbatches=microbatches, **options)
             new, _, metrics = step(shards, tx.init(shards), batch, key)
             ours = metrics.loss

@@ -14,7 +14,7 @@ from jaxzero._ir.graph import Op, Value
 from jaxzero._ir.liveness import behind_views
 from jaxzero._ir.source import source_line
 from jaxzero._passes.costs import Costs, is_on_host
-from jaxzero._passes.program import AFTER, REDUCE_SCATTER, SUM_EQUAL, SUM_ROWS
+from jaxzero._passes.program import AFTER, REDUCE_SCATTER, SUM_ACROSS, SUM_EQUAL, SUM_ROWS
 from jaxzero._passes.records import records_of
 from jaxzero._passes.traced import Traced
 from jaxzero._sharding.dtypes import is_narrow
@@ -45,7 +45,7 @@ class Buffers:
         for at, name in program.names.items():
             x = behind_views(block.results[at])
             # With several microbatches, a result lasts only until it is added to the total.
-            self._gradients[x] = "buffers" if traced.microbatches > 1 else "gradients", name
+            self._gradients[x] = "buffers" if traced.program.microbatches > 1 else "gradients", name
             self._copies[x] = traced.copies[at] if traced.copies else 1
 
     def describe(self, x: Value) -> tuple[str, str]:
@@ -77,8 +77,8 @@ class Buffers:
         return x in self._gradients and self._backend.puts_off_gradients
 
     def starts_early(self, op: Op) -> bool:
-        """Whether `op` is a reduce-scatter with marks, which delay its end but not its start."""
-        return op.primitive is REDUCE_SCATTER and len(op.inputs) > len(op.outputs)
+        """Whether `op` is a sum with marks, which delay its end but not its start."""
+        return op.primitive in (REDUCE_SCATTER, SUM_ACROSS) and len(op.inputs) > len(op.outputs)
 
     def scratch(self, op: Op) -> int:
         records = records_of(self._group, op)
@@ -98,5 +98,5 @@ def buffer_bytes(group: Group, collective: Collective) -> int:
 
 def _keeps_a_weight(op: Op) -> bool:
     """Whether the result of `op` is still a weight, as that of a gather or a cast is."""
-    is_sum = op.primitive in (REDUCE_SCATTER, SUM_EQUAL, SUM_ROWS)
+    is_sum = op.primitive in (REDUCE_SCATTER, SUM_ACROSS, SUM_EQUAL, SUM_ROWS)
     return op.primitive is AFTER or (not is_sum and any(x.name for x in op.outputs))

@@ -12,6 +12,8 @@ two, a step sends a third fewer bytes.
 
 from collections.abc import Hashable, Iterator, Sequence
 
+from jax.extend.core import Primitive
+
 from jaxzero._ir.analysis import every_op
 from jaxzero._ir.dataflow import dependents
 from jaxzero._ir.graph import Op, Value
@@ -23,26 +25,32 @@ from jaxzero._passes.shard.gather import weight_numbering
 
 
 def keep_weights(program: Program) -> Program:
-    if not program.choice.keeps_weights:
-        return program
+    return gathered_once(program, ALL_GATHER) if program.choice.keeps_weights else program
+
+
+def gathered_once(program: Program, gather: Primitive) -> Program:
+    """Makes the backward pass use the results of the forward pass's `gather`s, and not its own."""
     ops, start = program.block.ops, program.backward
     number = weight_numbering(makers(every_op(program.block)))
-    forward, backward = (dict(_gathered(half, number)) for half in (ops[:start], ops[start:]))
+    halves = ops[:start], ops[start:]
+    forward, backward = (dict(_gathered(half, gather, number)) for half in halves)
     kept = {name: x for x, name in forward.items()}
     return apply(program, Policy({x: kept[name] for x, name in backward.items() if name in kept}))
 
 
-def _gathered(ops: Sequence[Op], number: Numbering) -> Iterator[tuple[Value, Hashable]]:
+def _gathered(
+    ops: Sequence[Op], gather: Primitive, number: Numbering
+) -> Iterator[tuple[Value, Hashable]]:
     """Yields each gathered weight in `ops`, with the number of its shard.
 
     Inside a scan, it yields only the weights that are layers of a stack.
     """
     for op in ops:
-        if op.primitive is ALL_GATHER:
+        if op.primitive is gather:
             yield op.outputs[0], number(op.inputs[0])
         elif op.name == "scan":
             slices, (body,) = Scan(op).slices, op.blocks
             number.names |= {x: ("a layer of", number(stack)) for x, stack in slices.items()}
             layers = dependents(body, slices)
-            gathers = (x for x in body.ops if x.primitive is ALL_GATHER and x.inputs[0] in layers)
+            gathers = (x for x in body.ops if x.primitive is gather and x.inputs[0] in layers)
             yield from ((x.outputs[0], number(x.inputs[0])) for x in gathers)

@@ -65,7 +65,7 @@ def in_model(traced: Traced, grad_dtype: DType = FLOAT32) -> tuple[Peak, list[He
 
     The optimizer's parameters and state are not counted.
     """
-    program, count, buffers = traced.program, traced.microbatches, Buffers(traced)
+    program, count, buffers = traced.program, traced.program.microbatches, Buffers(traced)
     weights, arguments = len(program.weights), program.block.arguments
     # A compiler with no 16-bit kernels copies a whole weight to float32. Of a stack that a loop
     # reads, it copies only the current layer.
@@ -80,8 +80,11 @@ def in_model(traced: Traced, grad_dtype: DType = FLOAT32) -> tuple[Peak, list[He
         found["parameters_and_state", x.name] += buffers.nbytes(x)
     batch = arguments[weights : len(arguments) - len(program.totals)]
     found["activations", "the batch"] += count * sum(map(buffers.nbytes, batch))
+    totals = zip(program.totals, arguments[weights + len(batch) :], strict=True)
+    nodes_of_totals = {at: total.splits[-1].outer for at, total in totals}
     for at, i in enumerate(traced.needed if count > 1 else ()):  # The sums over microbatches.
-        nbytes = gradient_size(program.group, program.weights[i]) * grad_dtype.itemsize
+        nodes = nodes_of_totals.get(at, 1)
+        nbytes = nodes * gradient_size(program.group, program.weights[i]) * grad_dtype.itemsize
         copies = traced.copies[at] if traced.copies else 1
         found["gradients", program.names[at]] += round(nbytes * copies)
 

@@ -22,7 +22,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from jax.extend.core import Primitive
 
 from jaxzero._comm.backends import backend_of, carried_fraction
 from jaxzero._ir.analysis import use_counts
@@ -41,6 +40,7 @@ from jaxzero._passes.program import (
     Program,
     added,
     arranged,
+    gathers_of_slices,
     is_movable,
     is_on_demand,
 )
@@ -55,17 +55,17 @@ Interval = tuple[float, float]
 def pipeline(program: Program) -> Program:
     def rule(op: Op) -> list[Op]:
         is_long = op.name == "scan" and op.params["length"] >= _FEWEST_ITERATIONS
-        return _pipelined(program.group, op) if is_long else [op]
+        return _within_nodes(program.group, op) if is_long else [op]
 
     if not carried_fraction(program.group):
         return program
     return program._replace(block=rewrite(program.block, rule))
 
 
-def _pipelined(group: Group, op: Op) -> list[Op]:
+def _within_nodes(group: Group, op: Op) -> list[Op]:
     scan, fraction = Scan(op), carried_fraction(group)
     small = backend_of(group).auto_limits.leaf
-    early = _leading(_gathers_of_slices(scan), fraction, small)
+    early = _leading(gathers_of_slices(scan, ALL_GATHER), fraction, small)
     late = _leading(_stacked_reductions(group, op)[::-1], fraction, small)
     if not (early or late):
         return [op]
@@ -74,7 +74,16 @@ def _pipelined(group: Group, op: Op) -> list[Op]:
     # in the middle if a model axis fills the end of the layer with all-reduces.
     each = fraction / 2 if early and late else fraction
     end = each if not early else 0.5 if group.model_axes else 1 - fraction
-    reducing, gathering = (end - each, end), (1 - each, 1.0)
+    return pipelined(scan, early, late, reducing=(end - each, end), gathering=(1 - each, 1.0))
+
+
+def pipelined(
+    scan: Scan, early: list[Op], late: list[Op], reducing: Interval, gathering: Interval
+) -> list[Op]:
+    """Returns the operations that replace `scan`, with its `early` and `late` collectives moved.
+
+    Each list becomes one packed collective, which overlaps the matmuls of its part of the layer.
+    """
     scan.ops = [x for x in scan.ops if x not in early and x not in late]
     state = [x.initial for x in scan.carries if not x.initial.splits]
     before, after = list[Op](), list[Op]()
@@ -82,9 +91,9 @@ def _pipelined(group: Group, op: Op) -> list[Op]:
     if early:
         slices = dict(scan.slices)
         first = _gather_layer(scan, early, slices, scan.ends[0], state, before)
-        before.append(added(ALL_GATHER, first, _whole(early), op, is_pinned=True))
+        before.append(_pinned(early[0], first, _whole(early)))
         following = _gather_layer(scan, early, slices, scan.index(1), sums, scan.ops)
-        gathered = _overlapped(scan, ALL_GATHER, following, _whole(early), gathering, early[0])
+        gathered = _overlapped(scan, following, _whole(early), gathering, early[0])
         arguments = (gather.outputs[0] for gather in early)
         scan.carries += map(Carry, before[-1].outputs, arguments, gathered, _whole(early))
     loop = scan.assembled()
@@ -92,26 +101,19 @@ def _pipelined(group: Group, op: Op) -> list[Op]:
     return [*before, loop, *after]
 
 
-def _gathers_of_slices(scan: Scan) -> list[Op]:
-    """Returns the gathers that depend on no carry, but only on this layer's slices of shards."""
-    own = {*makers(scan.ops), *scan.slices, *(carry.argument for carry in scan.carries)}
-    sliced = {x for x in scan.slices if x.splits}
-    for op in filter(is_on_demand, scan.ops):
-        if (sources := own.intersection(op.inputs)) and sources <= sliced:
-            sliced.update(op.outputs)
-    return [op for op in scan.ops if is_movable(op, ALL_GATHER) and op.inputs[0] in sliced]
+def stacked_results(scan: Op) -> set[Value]:
+    """Returns the values that the body of `scan` computes, and then only writes into a stack."""
+    (body,), uses = scan.blocks, use_counts(scan.blocks[0])
+    layers = [op.inputs[1] for op in body.ops if op.primitive in (ADD_LAYER, SET_LAYER)]
+    return {x for x in layers + body.results[scan.params["carries"] :] if uses[x] == 1}
 
 
 def _stacked_reductions(group: Group, scan: Op) -> list[Op]:
-    """Returns the reductions of gradients that the body computes and then only stacks."""
-    (body,), uses = scan.blocks, use_counts(scan.blocks[0])
-    layers = {op.inputs[1] for op in body.ops if op.primitive is ADD_LAYER}
-    layers.update(body.results[scan.params["carries"] :])
+    (body,), stacked = scan.blocks, stacked_results(scan)
     made = makers(op for op in body.ops if op.primitive is not ALL_GATHER and not is_on_demand(op))
     reductions = (op for op in body.ops if is_movable(op, REDUCE_SCATTER))
     sent = (op for op in reductions if group.mapped or op.inputs[0].is_partial)
-    stacked = (op for op in sent if op.outputs[0] in layers and uses[op.outputs[0]] == 1)
-    return [op for op in stacked if op.inputs[0] in made]
+    return [op for op in sent if op.outputs[0] in stacked and op.inputs[0] in made]
 
 
 def _reduce_late(
@@ -134,11 +136,7 @@ def _reduce_late(
     for stack in [stack for stack, x in scan.stacked.items() if x in sums]:
         carry_stack(scan, stack, zeros(stack), stack, SET_LAYER)
     last = {x: like(x) for x in sums}
-    after.append(
-        added(
-            REDUCE_SCATTER, [x.output for x in carried], [*last.values()], late[0], is_pinned=True
-        )
-    )
+    after.append(_pinned(late[0], [x.output for x in carried], [*last.values()]))
     writes = makers(op for op in scan.ops if op.primitive in (ADD_LAYER, SET_LAYER))
     for i, carry in enumerate(scan.carries):
         if (write := writes.get(carry.result)) and write.inputs[1] in last:
@@ -146,7 +144,7 @@ def _reduce_late(
             scan.carries[i] = carry._replace(output=like(carry.output))
             operands = [scan.carries[i].output, last[write.inputs[1]], scan.ends[1]]
             after.append(added(write.primitive, operands, [carry.output], write))
-    return _overlapped(scan, REDUCE_SCATTER, [x.argument for x in carried], sums, window, late[0])
+    return _overlapped(scan, [x.argument for x in carried], sums, window, late[0])
 
 
 def _gather_layer(
@@ -181,7 +179,6 @@ def _whole(gathers: Sequence[Op]) -> list[Value]:
 
 def _overlapped(
     scan: Scan,
-    collective: Primitive,
     inputs: list[Value],
     outputs: list[Value],
     window: Interval,
@@ -189,16 +186,23 @@ def _overlapped(
 ) -> list[Value]:
     """Adds one packed collective that overlaps the matmuls in `window`, and returns `outputs`.
 
-    Two marks tie it to those matmuls: one a third of the way in, and one at the end.
+    Two marks tie it to those matmuls: one a third of the way in, and one at the end. The replicas'
+    sum is two transfers, and the first mark parts them. It then stands two thirds of the way in,
+    because XLA puts off the matmuls that the mark's activation does not need.
     """
-    marks = []
-    for fraction in ((2 * window[0] + window[1]) / 3, window[1]):
+    marks, thirds = [], 2 if near.params.get("with_replicas") else 1
+    for fraction in (window[0] + thirds * (window[1] - window[0]) / 3, window[1]):
         marks.append(like(constant(np.float32(0))))
         position = _position(scan.ops, fraction)
         scan.ops.insert(position, added(MARK, [], marks[-1:]))
-    how = {"is_pinned": True, "is_packed": True}
-    scan.ops.insert(position + 1, added(collective, inputs + marks, outputs, near, **how))
+    scan.ops.insert(position + 1, _pinned(near, inputs + marks, outputs, is_packed=True))
     return outputs
+
+
+def _pinned(collective: Op, inputs: list[Value], outputs: list[Value], **how: bool) -> Op:
+    """Returns another operation like `collective`, which no later pass may move."""
+    params = collective.params | how | {"is_pinned": True}
+    return added(collective.primitive, inputs, outputs, collective, **params)
 
 
 def _leading(collectives: Sequence[Op], fraction: float, small: int) -> list[Op]:

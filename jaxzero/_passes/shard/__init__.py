@@ -7,6 +7,8 @@
     reduce         adds a reduce-scatter for each gradient, where that gradient is made
     embeddings     sends an embedding's rows in place of its table
     gather         adds an all-gather for each weight, just before it is used
+    node_weights   gathers between the nodes first, and keeps the result if there is room
+    node_sums      sums inside the nodes first, and keeps the result if there is room
 
 `accumulate` runs after them, and adds each reduced gradient to its total over the microbatches.
 """

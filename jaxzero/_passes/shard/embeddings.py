@@ -15,7 +15,7 @@ This pass rewrites the lookup. `reduce` rewrites the gradient, where `adds_few_r
 import jax.numpy as jnp
 from jax import lax
 
-from jaxzero._comm.backends import backend_of
+from jaxzero._comm.routes import leaves_model_to_compiler
 from jaxzero._ir.constants import is_zero
 from jaxzero._ir.graph import Block, Op, Value
 from jaxzero._passes.program import TAKE_ROWS, Program, added
@@ -24,8 +24,10 @@ from jaxzero._sharding.sharding import Sharding, Splits
 
 
 def look_up_on_shards(program: Program) -> Program:
+    times = program.microbatches if program.choice.keeps_node_weights else 1
+
     def changed(op: Op) -> Op:
-        if not _takes_few_rows(program.group, op):
+        if not _takes_few_rows(program.group, op, times):
             return op
         how = {name: op.params[name] for name in ("mode", "fill_value")}
         return added(TAKE_ROWS, op.inputs, op.outputs, op, **how)
@@ -35,11 +37,11 @@ def look_up_on_shards(program: Program) -> Program:
     return program._replace(block=Block(block.arguments, [*map(changed, block.ops)], block.results))
 
 
-def _takes_few_rows(group: Group, op: Op) -> bool:
+def _takes_few_rows(group: Group, op: Op, times: int) -> bool:
     if op.name != "gather" or op.task or not op.inputs[0].splits or op.inputs[1].splits:
         return False
     (table, tokens), (rows,) = op.inputs, op.outputs
-    if not group.mapped and (tokens.rows != 0 or backend_of(group).leaves_model_to_compiler):
+    if not group.mapped and (tokens.rows != 0 or leaves_model_to_compiler(group)):
         return False
     return (
         op.params["dimension_numbers"]
@@ -48,11 +50,11 @@ def _takes_few_rows(group: Group, op: Op) -> bool:
         and table.dtype.itemsize > 1
         and len(rows.shape) > 1
         and not (rows.is_partial or _has_explicit_axes(group))
-        and _are_few(group, Sharding(table.shape, table.splits), rows)
+        and _are_few(group, Sharding(table.shape, table.splits), rows, times)
     )
 
 
-def adds_few_rows(group: Group, op: Op, splits: Splits) -> bool:
+def adds_few_rows(group: Group, op: Op, splits: Splits, times: int) -> bool:
     """Whether `op` makes a table's gradient, whose sum with these `splits` is best sent as rows."""
     if op.name != "scatter-add" or (splits[1:] and _has_explicit_axes(group)):
         return False
@@ -62,14 +64,17 @@ def adds_few_rows(group: Group, op: Op, splits: Splits) -> bool:
     return (
         op.params["dimension_numbers"]
         == lax.ScatterDimensionNumbers((len(rows.shape) - 1,), (0,), (0,))
-        and _are_few(group, Sharding(table.shape, splits), rows)
+        and _are_few(group, Sharding(table.shape, splits), rows, times)
         and is_zero(table)
     )
 
 
-def _are_few(group: Group, table: Sharding, rows: Value) -> bool:
-    """Whether `rows` are full rows of `table`, and sending them saves a third of the bytes."""
-    own = rows.size // (1 if group.mapped else group.workers)
+def _are_few(group: Group, table: Sharding, rows: Value, times: int) -> bool:
+    """Whether `rows` are full rows of `table`, and sending them saves a third of the bytes.
+
+    They would be sent this many `times` for each time that the table would cross between nodes.
+    """
+    own = times * rows.size // (1 if group.mapped else group.workers)
     return (
         group.context.transport == "auto"
         and len(table.shape) == 2

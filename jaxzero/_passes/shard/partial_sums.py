@@ -26,7 +26,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 
-from jaxzero._comm.backends import backend_of
+from jaxzero._comm.routes import leaves_model_to_compiler
 from jaxzero._ir.analysis import every_op
 from jaxzero._ir.dataflow import flows, reach
 from jaxzero._ir.graph import Block, Op, Value, like
@@ -51,7 +51,7 @@ def partial_sums(program: Program) -> Program:
     rows = find_rows(block, given, group.context.data_axes, group.workers)
     for x in {*given, *rows}:
         x.rows = rows.get(x)
-    if backend_of(group).leaves_model_to_compiler:
+    if leaves_model_to_compiler(group):
         block, ours = widen_sums(block, rows, program.reduced), ours - set(program.reduced)
     return program._replace(block=keep_sums_partial(block, rows, ours))
 

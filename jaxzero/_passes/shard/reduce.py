@@ -24,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 
-from jaxzero._comm.collectives import sum_dtype
+from jaxzero._comm.routes import sum_dtype
 from jaxzero._ir.analysis import use_counts
 from jaxzero._ir.constants import is_zero
 from jaxzero._ir.dataflow import flows, walk
@@ -52,7 +52,7 @@ from jaxzero._sharding.types import DType
 
 
 def reduce_where_produced(program: Program) -> Program:
-    block = _Reduction(program.group, program.varying(), program.block, program.reduced).run()
+    block = _Reduction(program, program.varying(), program.block, program.reduced).run()
     for i in program.reduced:
         block.results[i].name = program.names[i]
     _name_sums(block)
@@ -68,9 +68,14 @@ class _Reduction:
     """
 
     def __init__(
-        self, group: Group, varying: Collection[Value], block: Block, wanted: Mapping[int, Splits]
+        self,
+        program: Program,
+        varying: Collection[Value],
+        block: Block,
+        wanted: Mapping[int, Splits],
     ) -> None:
-        self._group, self._varying, self._block, self._wanted = group, varying, block, wanted
+        self._program, self._group = program, program.group
+        self._varying, self._block, self._wanted = varying, block, wanted
         # The requests for each value: one entry for each use that needs only a shard of its sum.
         self._requests: dict[Value, list[Splits]] = collections.defaultdict(list)
         # The operations that the requests move past, with the splits of each output's sum.
@@ -145,7 +150,7 @@ class _Reduction:
                 inside[i] = scannable(Sharding(op.outputs[i].shape, splits))
             elif any(map(_makes_one_layer, _linear_sources(body.results[i]))):
                 # A total can be carried as a shard if the body only adds to it.
-                trial = _Reduction(self._group, self._varying, body, {i: splits})
+                trial = _Reduction(self._program, self._varying, body, {i: splits})
                 inside[i] = splits if trial._only_request(body.arguments[i]) == splits else None
         return {i: taken for i, taken in inside.items() if taken}
 
@@ -156,7 +161,8 @@ class _Reduction:
         """
         if _is_skipped(op):
             return [(op.inputs[0], splits)]
-        if not any(x.splits for x in op.inputs) and adds_few_rows(self._group, op, splits):
+        times = self._program.microbatches if self._program.choice.keeps_node_sums else 1
+        if not any(x.splits for x in op.inputs) and adds_few_rows(self._group, op, splits, times):
             return []  # It becomes a `SUM_ROWS`, which sends its operands as they are.
         if not (task := _task(op, splits, self._varying) if _pays(self._group, op) else None):
             return None
@@ -200,7 +206,7 @@ class _Reduction:
             dtypes[i] = jnp.promote_types(dtypes[i], op.outputs[i].dtype)
             inputs[i] = self._cast(self._sum(inputs[i], asked[i]), dtypes[i])
             totals[i] = like(inputs[i])
-        reductions = (_Reduction(self._group, self._varying, body, inside) for body in op.blocks)
+        reductions = (_Reduction(self._program, self._varying, body, inside) for body in op.blocks)
         bodies = [reduction.run(totals, dtypes) for reduction in reductions]
         for i, splits in asked.items():
             outputs[i] = _as_sum(op.outputs[i], splits, bodies[0].results[i].dtype)

@@ -5,15 +5,15 @@ before its reduce-scatter. On 8 devices, a partial value of shape `(4, 2)` is st
 shape `(8, 4, 2)`, of which each device holds its own term. Model axes are left to the compiler.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxzero._comm.operations import only_on_first, rows_spec
+from jaxzero._comm.operations import rows_spec
 from jaxzero._ir.graph import Op, Value
 from jaxzero._ir.primitives import IDENTITIES
 from jaxzero._passes.shard.partial_sums import TO_PARTIAL
@@ -43,8 +43,12 @@ def run(group: Group, op: Op, operands: Sequence[Any]) -> list[jax.Array]:
 
 def of(group: Group, value: Value, x: Any) -> jax.Array:
     """Makes `x` partial: the first device's term is `x`, and the others' terms are zero."""
-    first = functools.partial(only_on_first, axes=group.context.data_axes)
-    return _terms(group, lambda x: [first(x)], [x], [None], [value])[0]
+
+    def on_device(is_first: jax.Array, x: jax.Array) -> list[jax.Array]:
+        return [jnp.where(is_first[0], x, jnp.zeros((), x.dtype))]
+
+    # Older XLA cannot always partition an `axis_index` over the model axes that are left to it.
+    return _terms(group, on_device, [np.arange(group.workers) == 0, x], [0, None], [value])[0]
 
 
 def _terms(

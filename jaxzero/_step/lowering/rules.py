@@ -23,6 +23,7 @@ from jaxzero._ir.evaluate import Body, Rules, as_traced, evaluate
 from jaxzero._ir.graph import Block, Op, Value
 from jaxzero._ir.primitives import LABELS
 from jaxzero._ir.spmd.evaluate import run_task
+from jaxzero._ir.spmd.propagate import Task
 from jaxzero._passes import program as ops
 from jaxzero._passes.records import overlap_of, sharding_of
 from jaxzero._sharding.compat import MISPLACES_ONE_UPDATE, barrier, vary, varying_axes
@@ -43,6 +44,8 @@ class Lowering:
             ops.BACKWARD: lambda op, x: x,
             ops.ALL_GATHER: self._all_gather,
             ops.REDUCE_SCATTER: self._reduce_scatter,
+            ops.GATHER_ACROSS: self._gather_across,
+            ops.SUM_ACROSS: self._sum_across,
             ops.RESPLIT: self._resplit,
             ops.TAKE_ROWS: self._take_rows,
             ops.SUM_ROWS: self._sum_rows,
@@ -96,7 +99,8 @@ class Lowering:
 
         def on_device(*operands: Any) -> list[jax.Array]:
             with op.origin.restored():
-                results = run_task(task, operands)
+                is_by_node = sharding_of(op.outputs[0]).is_by_node
+                results = (_for_each_node if is_by_node else run_task)(task, operands)
             if not task.combine_axes:
                 return results
             partial = dict(enumerate(results))
@@ -120,7 +124,23 @@ class Lowering:
         shardings = {i: sharding_of(op.outputs[i]) for i in terms}
         overlap = overlap_of(op, operands)
         sums = operations.reduce_scatter(self._group, terms, shardings, overlap, names=_names(op))
-        return [sums[i] for i in terms]
+        return [
+            cast(sums[i], x.dtype) if x.splits[-1].n == 1 else sums[i]
+            for i, x in enumerate(op.outputs)
+        ]
+
+    def _gather_across(self, op: Op, operands: list[Any]) -> list[jax.Array]:
+        shards = dict(enumerate(operands[: len(op.outputs)]))
+        how = dict(enumerate(map(sharding_of, op.outputs))), overlap_of(op, operands), _names(op)
+        gathered = operations.gather_between_nodes(self._group, shards, *how)
+        return [gathered[i] for i in shards]
+
+    def _sum_across(self, op: Op, operands: list[Any]) -> list[jax.Array]:
+        sums = dict(enumerate(operands[: len(op.outputs)]))
+        shardings = {i: sharding_of(op.inputs[i]) for i in sums}
+        how = op.params["with_replicas"], overlap_of(op, operands), _names(op)
+        sums = operations.sum_between_nodes(self._group, sums, shardings, *how)
+        return [cast(sums[i], x.dtype) for i, x in enumerate(op.outputs)]
 
     def _resplit(self, op: Op, operands: list[Any]) -> list[jax.Array]:
         with jax.named_scope(op.outputs[0].name):
@@ -191,6 +211,18 @@ class Lowering:
         if value.splits:
             return sharding_of(value).spec
         return operations.rows_spec(self._group, 0 if value.is_partial else value.rows)
+
+
+def _for_each_node(task: Task, operands: Sequence[Any]) -> list[jax.Array]:
+    """Runs `task` on node shards, each of which holds one shard for every node."""
+    splits = [sharding_of(x).zero for x in task.op.inputs]
+    apart = [
+        x.reshape(*x.shape[: s.dim], s.outer, -1, *x.shape[s.dim + 1 :]) if s else x
+        for x, s in zip(operands, splits, strict=True)
+    ]
+    dim, dims = task.op.outputs[0].splits[-1].dim, [s and s.dim for s in splits]
+    (result,) = jax.vmap(functools.partial(run_task, task), (dims,), dim)(apart)
+    return [lax.collapse(result, dim, dim + 2)]
 
 
 def _names(collective: Op) -> dict[int, str]:

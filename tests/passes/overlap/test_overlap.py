@@ -173,7 +173,7 @@ def test_the_grid_of_a_slice():
 def test_a_reduce_scatter_along_each_physical_axis(order, place, monkeypatch):
     use_backend(monkeypatch, "tpu")
     grid = grid_at([divmod(i, 4) for i in order])
-    monkeypatch.setattr("jaxzero._comm.collectives.grid_of", lambda group, axes: grid)
+    monkeypatch.setattr("jaxzero._comm.routes.grid_of", lambda group, axes: grid)
     params = random_tree({"a": (5, 7), "b": (3, 40), "c": (24,), "alone": (3, 200)})
     optimizer, steps = optax.sgd(0.1), random_grads(params, 8, 1)
     run = Run(optimizer, params, place, mesh_of(8), transport="auto", group_bucket_size=500)

@@ -137,7 +137,10 @@ def _solved(
 
     matrix = scipy.sparse.csr_array((list(rows.values()), tuple(np.transpose(list(rows)))))
     constraints = scipy.optimize.LinearConstraint(matrix, least)
-    is_integer, bounds = np.arange(len(prices)) < len(prices) - 1, (0, np.array(most, float))
+    is_integer, bounds = (
+        np.arange(len(prices)) < len(prices) - 1,
+        (np.zeros(len(most)), np.array(most, float)),
+    )
     if len(prices) > _MOST_VARIABLES:
         x = scipy.optimize.milp(prices, constraints=constraints, bounds=bounds).x
         is_settled = is_integer & (abs(x - x.round()) < 1e-6)

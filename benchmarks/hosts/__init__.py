@@ -1,0 +1,1 @@
+"""Training steps across a real link of limited speed, between network namespaces."""
