@@ -43,7 +43,7 @@ def main() -> None:
 
     mesh = Mesh(np.array(jax.devices()), ("data",))
     optimizer = loop.adamw(1e-4, args.steps)
-    tx = jaxzero.zero(optimizer, "data", mesh=mesh, group_bucket_size="auto")
+    tx = jaxzero.zero(optimizer, "data", mesh=mesh, group_bucket_size="auto", **loop.nodes(args))
     initial = {name: x.astype(jnp.bfloat16) for name, x in weights.items()}
     run = loop.Loop(args, mesh, corpus, args.rows * mesh.size)
     held_out, params = run.on_mesh(corpus.held_out(8 * mesh.size)), tx.shard_params(initial)

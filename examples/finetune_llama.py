@@ -166,6 +166,7 @@ def main(args: argparse.Namespace) -> None:
         group_bucket_size="auto",
         param_specs=tensor_parallel if args.model_axis > 1 else None,
         offload=args.offload,
+        **loop.nodes(args),
     )
     args.checkpoint_dir = args.checkpoint_dir or str(args.out / "checkpoints")
     restored = loop.restore(args.checkpoint_dir, tx, template)

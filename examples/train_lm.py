@@ -43,6 +43,7 @@ def main() -> None:
         stage=args.stage,
         group_bucket_size="auto",
         loss_scale="dynamic" if args.dtype == "float16" else None,
+        **loop.nodes(args),
     )
     initial = jax.device_get(
         jax.jit(functools.partial(model.init, dtype=args.dtype))(jax.random.key(0))

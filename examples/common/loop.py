@@ -52,7 +52,20 @@ def arguments(description: str, steps: int) -> argparse.ArgumentParser:
     parser.add_argument("--steps", type=positive, default=steps)
     parser.add_argument("--checkpoint-dir", metavar="DIR", help="save here, and resume from here")
     parser.add_argument("--checkpoint-every", type=positive, default=100, metavar="STEPS")
+    parser.add_argument(
+        "--internode-dtype",
+        choices=["bfloat16", "int8", "int4"],
+        help="round the gradients to this between nodes",
+    )
+    parser.add_argument(
+        "--devices-per-node", type=positive, metavar="N", help="by default read from the devices"
+    )
     return parser
+
+
+def nodes(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the settings of `jaxzero.zero` that the flags about nodes give."""
+    return {"internode_dtype": args.internode_dtype, "devices_per_node": args.devices_per_node}
 
 
 def text_arguments(description: str, steps: int) -> argparse.ArgumentParser:

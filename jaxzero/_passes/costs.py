@@ -16,10 +16,12 @@ A matmul or a collective takes at least as long as the memory traffic of its ope
 """
 
 import math
+from collections.abc import Iterable
 
 import jax
 
 from jaxzero._comm.backends import backend_of
+from jaxzero._comm.collectives import Collective
 from jaxzero._ir.analysis import every_op
 from jaxzero._ir.costs import flops, iterations
 from jaxzero._ir.graph import Op, Value
@@ -27,6 +29,7 @@ from jaxzero._ir.primitives import ELEMENTWISE, MATMULS, PRICED_AS_ATTENTION, RE
 from jaxzero._passes.program import ADD_LAYER, GET_LAYER, SET_LAYER, Program
 from jaxzero._passes.records import records_of
 from jaxzero._passes.rows import batch_rows, find_rows
+from jaxzero._sharding.group import Group
 
 _CACHED = 0.7  # The time of a byte that is in a cache, as a kernel sees it on a CPU.
 
@@ -93,17 +96,18 @@ class Costs:
         parts = max((self.parts.get(x, 1) for x in arrays), default=1)
         computing = flops(op, counted=self._have_flops) / self._backend.flops_per_byte / parts
         traffic = sum(map(self._traffic, arrays))
-        return max(computing, self._sending(op), traffic) + self._backend.launch_bytes
+        sending = time_in_a_node(self._group, records_of(self._group, op))
+        return max(computing, sending, traffic) + self._backend.launch_bytes
 
     def _traffic(self, x: Value) -> float:
         nbytes = self.nbytes(x)
         return nbytes * _CACHED if nbytes <= self._backend.cached_bytes else nbytes
 
-    def _sending(self, op: Op) -> float:
-        """Returns the time that the collectives of `op` spend on the links inside a node."""
-        records = records_of(self._group, op)
-        sent = sum(n for record in records for level, n in record.sent if not level.crosses)
-        return sent * self._backend.device_link_cost
+
+def time_in_a_node(group: Group, collectives: Iterable[Collective]) -> float:
+    """Returns the time that `collectives` spend on the links inside a node."""
+    sent = sum(n for each in collectives for level, n in each.sent if not level.crosses)
+    return sent * backend_of(group).device_link_cost
 
 
 def is_on_host(x: Value) -> bool:

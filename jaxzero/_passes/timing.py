@@ -10,7 +10,7 @@ from jaxzero._comm.backends import backend_of, carried_fraction
 from jaxzero._comm.collectives import Collective
 from jaxzero._ir.costs import executions
 from jaxzero._ir.graph import Block
-from jaxzero._passes.costs import Costs
+from jaxzero._passes.costs import Costs, time_in_a_node
 from jaxzero._passes.program import Program
 from jaxzero._passes.records import records_after, records_of
 from jaxzero._sharding.group import Group
@@ -36,6 +36,11 @@ def time_of(program: Program) -> float:
             each, once = (each, once + link) if op.params.get("is_once") else (each + link, once)
         total += (count - 1) * beside(device, each) + beside(device, each + once)
     return total / count
+
+
+def exposed_time(group: Group, collective: Collective) -> float:
+    """Returns the time of a collective that nothing hides, in the unit of `Costs`."""
+    return time_in_a_node(group, [collective]) + link_time(group, [collective])
 
 
 def link_time(group: Group, collectives: Iterable[Collective]) -> float:

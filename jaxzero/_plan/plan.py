@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.tree_util import keystr
 from jax.typing import DTypeLike
 
+from jaxzero._comm.backends import backend_of
 from jaxzero._ir.graph import Block
 from jaxzero._ir.printer import show
 from jaxzero._ir.source import source_line
@@ -23,6 +24,7 @@ from jaxzero._optimizer.footprint import footprint
 from jaxzero._optimizer.layout import Layout
 from jaxzero._optimizer.programs import UpdateProgram, trace_update
 from jaxzero._passes.memory.peak import in_model
+from jaxzero._passes.timing import exposed_time, time_of
 from jaxzero._passes.traced import FIRST_PASS, MAIN, Traced
 from jaxzero._plan.host import on_host
 from jaxzero._plan.model import (
@@ -38,7 +40,7 @@ from jaxzero._plan.peak import after_model
 from jaxzero._plan.report import Bucket, Fallback, Memory, Plan
 from jaxzero._plan.sample import Copies
 from jaxzero._plan.stand_in import stand_in
-from jaxzero._plan.traffic import buckets_of, by_parameter, sent_in_a_step, totals
+from jaxzero._plan.traffic import buckets_of, by_parameter, sent_outside, totals
 from jaxzero._sharding.context import is_count, require
 from jaxzero._sharding.dtypes import FLOAT32, dtype_of, is_trainable
 from jaxzero._sharding.group import Group, locate
@@ -124,14 +126,17 @@ def plan_of(
     main = by_name.pop(MAIN)
     texts = [f"# {name}\n{show(x.program.block)}" for name, x in by_name.items()]
     text = "" if counts else "\n".join([show(main.program.block), *texts])
-    traced, *rest = programs = [
+    traced, *_ = programs = [
         x._replace(program=x.program._replace(block=with_calls_inlined(x.program.block)))
         for x in (main, *by_name.values())
     ]
     copies = Copies(counts or [1] * len(layout.leaves), update, state)
     memory, replicated = _memory(group, update, copies, state, grad_dtype)
-    sent = list(sent_in_a_step(group, update, copies, None if counts else traced))
-    sent += [x for each in rest for x in sent_by(each)]
+    own = [] if counts else programs
+    outside = list(sent_outside(group, update, copies, None if counts else traced))
+    sent = [*(x for each in own for x in sent_by(each)), *outside]
+    time = sum(x.program.microbatches * time_of(x.program) for x in own)
+    time += sum(x.times * exposed_time(group, x.record) for x in outside)
     buckets = tuple(buckets_of(group, update))
     buffer = max((x.record.nbytes // x.record.chunks for x in sent), default=0)
     host, pieces = on_host(update, copies)
@@ -158,6 +163,7 @@ def plan_of(
         matrix_flops=tuple(matrices.flops_by_device(update.group, update.schedule)),
         host=host,
         internode_bytes=round(sum(x.times * x.record.internode_bytes(group) for x in sent)),
+        seconds=time / backend_of(group).bytes_per_second,
         peak=dataclasses.replace(peak, parameters_and_state=resident),
     )
     if counts:

@@ -92,6 +92,8 @@ class Plan:
         host: With offload, what the host holds for one device. It is not part of `memory`.
         internode_bytes: What leaves one node in a step, from all of its devices. It leaves out the
             compiler's own collectives.
+        seconds: A rough estimate of a step's time, by which to compare layouts. It leaves out the
+            optimizer's kernels and the compiler's collectives, and without a model all kernels.
         peak: The most that one device holds during `train_step`. Its `total` is what must fit.
         live: What is live at the peak, largest first, if that is in the forward or backward pass.
             This field and those below need a model, so only `step.plan` fills them.
@@ -120,6 +122,7 @@ class Plan:
     matrix_flops: tuple[float, ...] = ()
     host: Host = Host()
     internode_bytes: int = 0
+    seconds: float = 0
     peak: Peak = dataclasses.field(default_factory=Peak)
     live: tuple[Held, ...] = ()
     by_parameter: tuple[Traffic, ...] = ()

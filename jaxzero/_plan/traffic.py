@@ -12,17 +12,17 @@ from jaxzero._optimizer.layout import Layout
 from jaxzero._optimizer.programs import UpdateProgram
 from jaxzero._optimizer.step import loss_scale_axes
 from jaxzero._passes.traced import Traced
-from jaxzero._plan.model import REPLICAS, Sent, sent_by
+from jaxzero._plan.model import REPLICAS, Sent
 from jaxzero._plan.report import Bucket, Traffic
 from jaxzero._plan.sample import Copies
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.types import Leaves
 
 
-def sent_in_a_step(
+def sent_outside(
     group: Group, update: UpdateProgram, copies: Copies, traced: Traced | None
 ) -> Iterator[Sent]:
-    """Yields every collective of a step: the model's, then the optimizer's, then the parameters'.
+    """Yields the collectives of a step that are outside the `traced` model's program.
 
     With no `traced` model, it assumes one microbatch. At stage 3 it then also assumes that each
     weight is gathered once for the forward pass and once for the backward pass.
@@ -35,8 +35,6 @@ def sent_in_a_step(
             members = [names[member.key] for member in x.members]
             yield Sent(purpose, x, times * float(copies.of_bucket(x)), members)
 
-    if traced:
-        yield from sent_by(traced)
     if traced or context.reduction != "none":
         grads = _abstract(layout, update.fused_positions(update.needs_grad))
         early = {traced.needed[at] for at in traced.program.reduced} if traced else ()

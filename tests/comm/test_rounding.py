@@ -78,7 +78,7 @@ def test_each_leaf_has_an_error_of_its_own_size_whatever_the_buckets(layout, dty
     results = []
     for size in (10**7, 5000, 0):
         run = run_of(layout, PARAMS, internode_dtype=dtype, group_bucket_size=size)
-        run(grads := draws(PARAMS, run.mesh.size))
+        run.train([grads := draws(PARAMS, run.mesh.size)])
         results.append(run.params)
     for name, x in results[0].items():
         exact = grads[name].mean(0)
@@ -93,7 +93,7 @@ def test_each_leaf_has_an_error_of_its_own_size_whatever_the_buckets(layout, dty
 
 def test_it_works_under_pmap():
     run = run_of("flat", PARAMS, "pmap", internode_dtype="int8")
-    run(grads := draws(PARAMS, 6))
+    run.train([grads := draws(PARAMS, 6)])
     error = np.std(PARAMS["w"] - run.params["w"][0] - (exact := grads["w"].mean(0))) / np.std(exact)
     assert 0.001 < error < ERRORS["int8"]
 

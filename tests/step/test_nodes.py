@@ -174,3 +174,38 @@ def test_a_numeric_bucket_size_keeps_one_level_unless_gradients_are_rounded():
 def test_bad_settings_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         sharded("2 nodes of 2", **settings)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("platform", ["gpu", "cpu"])
+@pytest.mark.parametrize("layout", ["3 nodes of 2", "replicas of two nodes", "half a model axis"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({"optimizer": optax.contrib.muon(0.01)}, id="muon"),
+        pytest.param({"optimizer": optax.sgd(1, momentum=0.9), "offload": True}, id="offload"),
+        pytest.param({"loss_scale": "dynamic"}, id="loss scale"),
+    ],
+)
+def test_other_settings_equal_one_device(settings, layout, platform, monkeypatch):
+    use_backend(monkeypatch, platform)
+    choose(monkeypatch, KEEP_ALL)
+    options = {"microbatches": 2, "memory": "1GB"}
+    assert_like_one_device(sharded(layout, **settings), scanned, PARAMS, TOKENS, options=options)
+
+
+@pytest.mark.parametrize("sizes", [{"data": 6}, {"pod": 3, "data": 2}], ids=str)
+def test_experts_that_are_split_over_nodes_equal_one_device(sizes, monkeypatch):
+    def loss(params, x):
+        gates = jax.nn.softmax(x @ params["router"])
+        return jnp.mean(jnp.einsum("te,tf,efg->tg", gates, x, params["experts"]) ** 2)
+
+    use_backend(monkeypatch, "gpu")
+    params, x = random_tree({"router": (5, 6), "experts": (6, 5, 5)}), random_tree({"x": (24, 5)})
+    settings = {"param_specs": {"router": None, "experts": P("data")}, "devices_per_node": 2}
+    replicas = "pod" if "pod" in sizes else None
+    tx = jaxzero.zero(
+        optax.sgd(0.1), "data", mesh=mesh_of(**sizes), stage=3, replica_axis=replicas, **settings
+    )
+    options = {"microbatches": 2, "per_device": False}
+    assert_like_one_device(tx, loss, params, x["x"], options=options)

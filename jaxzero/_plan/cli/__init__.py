@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import gc
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import NoReturn
 import jax
 import jax.numpy as jnp
 
-from jaxzero._plan.cli import compare, models
+from jaxzero._plan.cli import compare, layouts, models
 from jaxzero._plan.cli.advice import advise, as_python
 from jaxzero._plan.cli.training import MODEL, Training
 from jaxzero._sharding import units
@@ -41,7 +42,9 @@ def _parser() -> argparse.ArgumentParser:
         nargs="?",
         help="a name on the Hub, a config.json, safetensors, a checkpoint, or a count: 7.5B",
     )
-    plan.add_argument("--devices", type=int, required=True, metavar="N", help="in all")
+    plan.add_argument("--devices", type=int, metavar="N", help="in all (8 in each of --nodes)")
+    plan.add_argument("--nodes", type=int, metavar="H", help="compare the layouts across nodes")
+    plan.add_argument("--gbps", type=float, metavar="G", help="Gb/s that one node can send (400)")
     plan.add_argument(
         "--model-axis",
         type=int,
@@ -64,7 +67,10 @@ def _parser() -> argparse.ArgumentParser:
         "--optimizer", default="adamw", metavar="NAME", help="of optax or optax.contrib (adamw)"
     )
     plan.add_argument(
-        "--memory", nargs="+", metavar="SIZE", help="of one device, as 80GB or 80 GiB"
+        "--memory",
+        nargs="+",
+        metavar="SIZE",
+        help="of one device, as 80GB or 80 GiB (80GB with --nodes)",
     )
     plan.add_argument(
         "--dtype",
@@ -101,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _check_counts(args: argparse.Namespace) -> None:
-    for name in ("devices", "model_axis", "microbatches", "tokens", "lora"):
+    for name in ("nodes", "devices", "model_axis", "microbatches", "tokens", "lora"):
         if (count := getattr(args, name)) is None:
             continue
         given = f"--{name.replace('_', '-')} {count!s:.40}"
@@ -116,14 +122,34 @@ def _check_counts(args: argparse.Namespace) -> None:
         )
 
 
+def _check_nodes(args: argparse.Namespace) -> None:
+    if args.gbps is not None and not args.nodes:
+        raise ValueError("--gbps is the speed of the link between nodes. Pass --nodes too.")
+    if args.gbps is not None and not 0 < args.gbps < math.inf:
+        raise ValueError(f"--gbps {args.gbps:g} is not valid. Pass a number above 0, as 100.")
+    if args.nodes and args.devices % (args.nodes * args.model_axis):
+        raise ValueError(
+            f"--devices {args.devices} is not a multiple of --nodes {args.nodes} times "
+            f"--model-axis {args.model_axis}. Pass the number of devices in all nodes, and a model "
+            "axis that divides those of one node."
+        )
+
+
 def _plan(args: argparse.Namespace) -> None:
+    if args.devices is None:
+        if args.nodes is None:
+            raise ValueError("plan needs the devices. Pass --devices, as --devices 8, or --nodes.")
+        args.devices = 8 * args.nodes
     _check_counts(args)
+    _check_nodes(args)
     if args.model is None and args.memory and args.memory[1:]:
         args.model = args.memory.pop()  # --memory takes several words, as in 80 GiB.
     if args.model is None:
         raise ValueError(
             "plan needs a model: a Hub name, a config.json, safetensors, a checkpoint, or a count."
         )
+    spans_nodes = (args.nodes or 1) > 1
+    args.memory = args.memory or (["80GB"] if spans_nodes else None)
     memory = None if args.memory is None else units.parse_bytes(" ".join(args.memory))
     model = models.read(args.model, args.devices, _DTYPES.get(args.dtype), bool(args.tokens))
     if model.decoder and args.attention == "cudnn":
@@ -142,11 +168,16 @@ def _plan(args: argparse.Namespace) -> None:
         microbatches=args.microbatches,
         offload=args.offload,
         tokens=args.tokens,
+        nodes=args.nodes,
+        gbps=args.gbps or 400,
     )
+    across = layouts.compared(run, memory) if memory and spans_nodes else None
+    run, best = (across and across.best) or (run, None)
     plans = run.plans()
-    advice = advise(run, plans, memory)
+    advice = advise(run, plans, memory, best)
     python = as_python(advice, args.memory and "".join(args.memory).strip())
-    print((compare.as_json if args.json else compare.as_text)(run, plans, memory, advice, python))
+    shown = compare.as_json if args.json else compare.as_text
+    print(shown(run, plans, memory, advice, python, across))
 
 
 def _export(args: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 from typing import NamedTuple
 
 from jaxzero._plan.cli.optimizers import in_python
-from jaxzero._plan.cli.training import Planner, Training
+from jaxzero._plan.cli.training import NODES, Planner, Training
 from jaxzero._plan.report import Plan
 from jaxzero._sharding.capacity import PINNED_DEFAULT, pinned_setting
 
@@ -31,10 +31,12 @@ def lowest(plans: list[Plan], memory: int | None) -> Plan | None:
     return next((plan for plan in plans if memory is not None and plan.peak.total <= memory), None)
 
 
-def advise(run: Training, plans: list[Plan], memory: int | None) -> Advice:
-    """Recommends the stage that fits and sends least. If none fits, it tries offload."""
+def advise(
+    run: Training, plans: list[Plan], memory: int | None, best: Plan | None = None
+) -> Advice:
+    """Recommends the `best` stage, or else the one that fits and sends least, or else offload."""
     fitting = (plan for plan in plans if memory and plan.peak.total <= memory)
-    best = min(fitting, key=lambda plan: plan.wire_bytes, default=None)
+    best = best or min(fitting, key=lambda plan: plan.wire_bytes, default=None)
     offloading = dataclasses.replace(run, offload=True)
     if memory and (tokens := run.tokens):
         planner = Planner(run, 3)
@@ -92,7 +94,7 @@ def as_python(advice: Advice, memory: str | None) -> list[str]:
     run, shape = advice.run, advice.run.mesh_shape
     # `jax.make_mesh` refuses GPUs that are in several nodes.
     devices = (
-        f"np.reshape(jax.devices(), {tuple(shape.values())})" if run.specs else "jax.devices()"
+        f"np.reshape(jax.devices(), {tuple(shape.values())})" if len(shape) > 1 else "jax.devices()"
     )
     lines = [f"mesh = jax.sharding.Mesh({devices}, {tuple(shape)})".replace("'", '"')]
     if setting := larger_pool(advice.plan):
@@ -107,6 +109,8 @@ def as_python(advice: Advice, memory: str | None) -> list[str]:
         lines.append('# `specs` has a PartitionSpec for each parameter, as P(None, "model").')
     settings = [f'"data", mesh=mesh, stage={advice.plan.stage}, group_bucket_size="auto"']
     settings += ["param_specs=specs"] * bool(run.specs) + ["offload=True"] * run.offload
+    settings += [f'replica_axis="{NODES}"'] * run.has_replicas
+    settings += [f"internode_gbps={run.gbps:g}"] * ((run.nodes or 1) > 1)
     settings += [f"reduce_dtype=jnp.{run.reduce_dtype}"] * (run.reduce_dtype != "float32")
     options = [f"microbatches={run.microbatches}"] * (run.microbatches > 1)
     options += [f'memory="{memory}"'] * bool(memory)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from jaxzero._plan.cli.advice import Advice, host_bytes, larger_pool, lowest, smallest
+from jaxzero._plan.cli.layouts import Layouts
 from jaxzero._plan.cli.training import Training
 from jaxzero._plan.report import Plan, host_rows, memory_rows, peak_rows, table
 from jaxzero._sharding.units import size
@@ -14,7 +15,12 @@ from jaxzero.checkpoint._safetensors._headers import Shapes
 
 
 def as_text(
-    run: Training, plans: list[Plan], memory: int | None, advice: Advice, python: list[str]
+    run: Training,
+    plans: list[Plan],
+    memory: int | None,
+    advice: Advice,
+    python: list[str],
+    layouts: Layouts | None,
 ) -> str:
     first = plans[0]
     rows = memory_rows(
@@ -24,9 +30,8 @@ def as_text(
     rows += [[label, "", *sizes] for label, *sizes in host_rows(plans)]
     verdict = _with_activations if run.tokens else _before_activations
     sentences = "\n".join(verdict(run, plans, memory, advice))
-    return "\n\n".join(
-        [_title(run), table(rows), table(peak_rows(plans)), sentences, "\n".join(python)]
-    )
+    parts = [table(rows), table(peak_rows(plans)), sentences, "\n".join(python)]
+    return "\n\n".join([_title(run), *([layouts.as_text()] if layouts else []), *parts])
 
 
 def _title(run: Training) -> str:
@@ -37,8 +42,10 @@ def _title(run: Training) -> str:
     mesh = " x ".join(f"{n:,} {axis}" for axis, n in run.mesh_shape.items())
     parts += [
         run.optimizer,
-        f"{run.devices:,} device{'s' * (run.devices > 1)}" + f" ({mesh})" * bool(run.specs),
+        f"{run.devices:,} device{'s' * (run.devices > 1)}"
+        + f" ({mesh})" * (len(run.mesh_shape) > 1),
     ]
+    parts[-1] += f" in {run.nodes:,} nodes" if run.nodes and run.nodes > 1 else ""
     parts += [f"{run.tokens:,} tokens on each"] if run.tokens else []
     hint = "\nTo train in bfloat16 with float32 masters, pass --dtype bf16." * (dtype == "float32")
     return ", ".join(parts) + hint
@@ -65,7 +72,7 @@ def _before_activations(
             f"Stage {first.stage} is the lowest that fits in {size(memory)} before activations, "
             f"with {size(memory - first.peak.total)} to spare."
             + f" Stage {plan.stage} sends less."
-            * (plan is not first)
+            * (plan is not first and not run.nodes)
         )
     elif memory:
         yield (
@@ -135,7 +142,12 @@ def _part(source: str) -> str:
 
 
 def as_json(
-    run: Training, plans: list[Plan], memory: int | None, advice: Advice, python: list[str]
+    run: Training,
+    plans: list[Plan],
+    memory: int | None,
+    advice: Advice,
+    python: list[str],
+    layouts: Layouts | None,
 ) -> str:
     first, best, plan = plans[0], lowest(plans, memory), advice.plan
     fits = None if memory is None else plan.peak.total <= memory
@@ -183,6 +195,7 @@ def as_json(
             "offloaded_activations": sum(x.nbytes for x in plan.offloaded),
             "python": python,
         },
+        "layouts": layouts and layouts.as_json(),
         "longest_sequence": advice.longest and advice.longest[0],
     }
     return json.dumps(document, indent=2)

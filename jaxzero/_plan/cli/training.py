@@ -22,7 +22,7 @@ from jaxzero._sharding.types import DType
 from jaxzero._zero import zero
 from jaxzero.checkpoint._safetensors._headers import Shapes
 
-DATA, MODEL = "data", "model"
+NODES, DATA, MODEL = "nodes", "data", "model"
 _MOST_KINDS = 500
 
 
@@ -34,6 +34,8 @@ class Training:
         adapters: The shapes of the LoRA adapters. If there are any, the model itself is frozen.
         specs: How each weight is split over the `model_axis` devices. ZeRO shards over the rest.
         tokens: The tokens on a device in one microbatch. Without it, activations are not counted.
+        nodes, gbps: The number of nodes, if it was given, and the speed of the link of each.
+        has_replicas: Whether each node holds all the state.
     """
 
     model: ModelShapes
@@ -47,6 +49,10 @@ class Training:
     microbatches: int
     offload: bool
     tokens: int | None
+    nodes: int | None
+    gbps: float
+    has_replicas: bool = False
+    internode_dtype: str | None = None
 
     @property
     def params(self) -> Shapes:
@@ -54,9 +60,9 @@ class Training:
 
     @property
     def mesh_shape(self) -> dict[str, int]:
-        return {DATA: self.devices // self.model_axis} | (
-            {MODEL: self.model_axis} if self.specs else {}
-        )
+        replicas = {NODES: self.nodes} if self.nodes and self.has_replicas else {}
+        data = self.devices // self.model_axis // replicas.get(NODES, 1)
+        return replicas | {DATA: data} | ({MODEL: self.model_axis} if self.specs else {})
 
     def plans(self) -> list[Plan]:
         return [Planner(self, stage).plan() for stage in (1, 2, 3)]
@@ -94,6 +100,10 @@ class Planner:
             reduce_dtype=run.reduce_dtype,
             param_specs=run.specs and {name: run.specs.get(name, P()) for name in params},
             offload=run.offload,
+            replica_axis=NODES if run.has_replicas else None,
+            devices_per_node=run.nodes and run.devices // run.nodes,
+            internode_gbps=run.gbps,
+            internode_dtype=run.internode_dtype,
         )
         try:
             self._optimizer = traced_optimizer(tx, params)
