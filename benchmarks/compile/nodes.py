@@ -28,12 +28,13 @@ from jaxzero._plan import hlo
 
 TOKENS, OPTIMIZER = 8192, llama.OPTIMIZERS["adamw"]
 SMALL, LARGE = llama.Llama().shapes(), llama.Llama(layers=80, width=8192, hidden=28672).shapes()
-# Collectives inside a node get a stream of their own, and several may be in flight.
+# Collectives inside a node get a stream of their own, and several may be in flight at any peak.
 NODE_FLAGS = TUNED_FLAGS | {
     "xla_gpu_collective_domain_assignment": "scale_up_fabric",
     "xla_gpu_enable_analytical_sol_latency_estimator": True,
     "xla_gpu_experimental_enable_collective_multi_streaming": True,
     "xla_gpu_experimental_parallel_collective_overlap_limit": 4,
+    "xla_gpu_memory_limit_slop_factor": 400,
 }
 # The gigabits a second of a node's link, whether the nodes are replicas, and the `internode_dtype`.
 ROWS = [

@@ -51,12 +51,15 @@ class Code(NamedTuple):
         rows = blocks.astype(jnp.float32).reshape(-1, len(_HADAMARD))
         return jnp.dot(rows, _HADAMARD, precision="highest").reshape(blocks.shape)
 
-    def encode(self, blocks: jax.Array, sender: Any = 0) -> jax.Array:
+    def encode(self, blocks: jax.Array, sender: Any = 0, is_rotated: bool = False) -> jax.Array:
         """Turns floats of shape (rows, blocks, 128) into bytes of shape (rows, length).
 
         Equal blocks of different `sender`s get different noise, so that their errors cancel.
         """
         x = blocks.astype(jnp.float32)
+        # The last bits of a rotation vary with the size of the bucket, so they are not hashed.
+        noise = _noise(lax.bitcast_convert_type(x, jnp.uint32), sender)
+        x = x if is_rotated else self.rotated(x)
         bits = lax.bitcast_convert_type(x, jnp.uint32)
         # Magnitudes are ordered as their bits are, and a maximum of integers never drops a NaN.
         largest = jnp.minimum((bits & 0x7FFFFFFF).max(-1), _NAN_BITS)
@@ -64,7 +67,7 @@ class Code(NamedTuple):
         divisor = _widened(scale)[..., None]
         exact = jnp.where(divisor > 0, x / divisor, 0) * self._top
         below = jnp.floor(exact)
-        rounded = below + (_noise(bits, sender) < exact - below)
+        rounded = below + (noise < exact - below)
         codes = (jnp.clip(rounded, -self._top, self._top) + self._top).astype(jnp.uint8)
         if self.bits == 4:
             codes = codes[..., : BLOCK // 2] | codes[..., BLOCK // 2 :] << 4
@@ -72,7 +75,7 @@ class Code(NamedTuple):
         return jnp.concatenate([part.reshape(len(x), -1) for part in parts], axis=1)
 
     def decode(self, sent: jax.Array) -> jax.Array:
-        """Undoes `encode`, up to its rounding."""
+        """Undoes `encode`, up to its rounding. The result is still rotated."""
         rows, width = len(sent), BLOCK * self.bits // 8
         count = sent.shape[1] // (width + 2)
         codes = sent[:, : count * width].reshape(rows, count, width)

@@ -58,9 +58,7 @@ def all_reduce(
     if across.size == 2 and (code or across.dtype != dtype):
         # Two nodes can just swap their terms. That sends as many bytes, and rounds only once.
         term = x.reshape(1, -1, *shape[2:])
-        sent = (
-            code.encode(code.rotated(term), lax.axis_index(axes)) if code else _bits(term, across)
-        )
+        sent = code.encode(term, _node(axes, across)) if code else _bits(term, across)
         sent = overlap.delay_use(_gathered(sent, axes, across))
         x = (
             code.total(sent, dtype)
@@ -69,8 +67,8 @@ def all_reduce(
         )
     else:
         x = _summed(backend, x, split, across, dtype, overlap.first_half())
-        sent = _gathered(code.encode(x) if code else _bits(x, across), axes, across)
-        sent = overlap.delay_use(sent)
+        sent = code.encode(x, is_rotated=True) if code else _bits(x, across)
+        sent = overlap.delay_use(_gathered(sent, axes, across))
         x = code.decode(sent) if code else from_bits(sent, across.dtype)
     x = (code.rotated(x) if code else x).astype(dtype).reshape(shape)
     for level in reversed(inside):
@@ -84,7 +82,7 @@ def _summed(
     """Runs one level of a reduce-scatter. The sum of rounded blocks is left in its code's basis."""
     axes, groups = split.axes, level.groups
     if code := level.code:
-        sent = code.encode(code.rotated(x), lax.axis_index(axes))
+        sent = code.encode(x, _node(axes, level))
         sent = lax.all_to_all(sent.reshape(-1), axes, 0, 0, axis_index_groups=groups, tiled=True)
         return code.total(overlap.delay_use(sent).reshape(level.size, -1), dtype)
     x = x.astype(level.dtype)
@@ -96,6 +94,10 @@ def _summed(
 
 def _gathered(x: jax.Array, axes: Axes, level: Level, dim: int = 0) -> jax.Array:
     return lax.all_gather(x, axes, axis=dim, axis_index_groups=level.groups, tiled=True)
+
+
+def _node(axes: Axes, across: Level) -> jax.Array:
+    return lax.axis_index(axes) // (lax.axis_size(axes) // across.size)
 
 
 def _bits(x: jax.Array, level: Level) -> jax.Array:

@@ -24,6 +24,9 @@ _FOR_NODES = {
     "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
     "xla_gpu_experimental_collective_start_as_early_as_possible": True,
 }
+# XLA's scheduler stops overlapping collectives when a step nears three quarters of the card. Across
+# nodes that can double the time, and a budget checks the compiled peak by itself.
+_FOR_A_BUDGET_ON_NODES = {"xla_gpu_memory_limit_slop_factor": 400}
 
 
 def options_of_step(group: Group, has_budget: bool) -> dict[str, Any]:
@@ -34,6 +37,7 @@ def options_of_step(group: Group, has_budget: bool) -> dict[str, Any]:
         options |= _FOR_GATHERED_WEIGHTS if group.stage.shards_params and group.n > 1 else {}
         spans_nodes = nodes_along(group, group.context.data_axes).count > 1
         options |= _FOR_NODES if spans_nodes and jax.__version_info__ >= (0, 12, 2) else {}
+        options |= _FOR_A_BUDGET_ON_NODES if spans_nodes and has_budget else {}
     options = {name: x for name, x in options.items() if name not in os.getenv("XLA_FLAGS", "")}
     return options | (without_rematerialization() if has_budget else {})
 

@@ -23,7 +23,7 @@ ERRORS = {"bfloat16": 0.002, "int8": 0.01, "int4": 0.18}
 
 def there_and_back(dtype, x):
     code = CODES[dtype]
-    return np.asarray(jax.jit(lambda x: code.rotated(code.decode(code.encode(code.rotated(x)))))(x))
+    return np.asarray(jax.jit(lambda x: code.rotated(code.decode(code.encode(x))))(x))
 
 
 @pytest.mark.parametrize("dtype", CODES)
@@ -40,7 +40,7 @@ def test_the_mean_is_right_even_far_below_one_step(dtype):
 def test_an_error_is_at_most_one_step(dtype, size):
     code, x = CODES[dtype], np.float32(np.random.default_rng(0).normal(size=(2, 50, 128)) * size)
     step = 1.01 * abs(x).max(-1, keepdims=True) / (2 ** (code.bits - 1) - 1)
-    assert np.all(abs(code.decode(sent := code.encode(x)) - x) <= step)
+    assert np.all(abs(code.decode(sent := code.encode(x, is_rotated=True)) - x) <= step)
     assert sent.nbytes == code.bytes_per_element * x.size
 
 

@@ -20,6 +20,7 @@ from tests.support.harness import (
     by_hand,
     mesh_of,
     needs_cpu,
+    one_step,
     random_tree,
     tmap,
     use_backend,
@@ -191,7 +192,10 @@ def test_other_settings_equal_one_device(settings, layout, platform, monkeypatch
     use_backend(monkeypatch, platform)
     choose(monkeypatch, KEEP_ALL)
     options = {"microbatches": 2, "memory": "1GB"}
-    assert_like_one_device(sharded(layout, **settings), scanned, PARAMS, TOKENS, options=options)
+    _, masters = one_step(sharded(layout, **settings), scanned, PARAMS, TOKENS, options=options)
+    plain, grads = settings.get("optimizer", optax.sgd(1)), jax.grad(scanned)(PARAMS, TOKENS)
+    updates, _ = plain.update(grads, plain.init(PARAMS), PARAMS)
+    assert_close(masters, optax.apply_updates(PARAMS, updates), 1e-4)
 
 
 @pytest.mark.parametrize("sizes", [{"data": 6}, {"pod": 3, "data": 2}], ids=str)
@@ -205,7 +209,7 @@ def test_experts_that_are_split_over_nodes_equal_one_device(sizes, monkeypatch):
     settings = {"param_specs": {"router": None, "experts": P("data")}, "devices_per_node": 2}
     replicas = "pod" if "pod" in sizes else None
     tx = jaxzero.zero(
-        optax.sgd(0.1), "data", mesh=mesh_of(**sizes), stage=3, replica_axis=replicas, **settings
+        optax.sgd(1), "data", mesh=mesh_of(**sizes), stage=3, replica_axis=replicas, **settings
     )
     options = {"microbatches": 2, "per_device": False}
     assert_like_one_device(tx, loss, params, x["x"], options=options)

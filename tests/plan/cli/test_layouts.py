@@ -23,7 +23,7 @@ def planned(capsys, *arguments):
 
 def test_a_slow_link_takes_the_time_of_its_bytes(capsys):
     layouts, recommended = planned(capsys, "8B", "--nodes", 4, "--gbps", 100)
-    # Three quarters of a weight and of a float32 gradient leave a node, or twice that of a gradient.
+    # 3/4 of a weight and of a float32 gradient leave a node. Replicas send the gradient twice.
     needed = {(False, 2, None): 4.5, (False, 3, None): 6, (True, 3, None): 6}
     for key, nbytes in (needed | {(True, 3, "int8"): 1.5, (True, 3, "int4"): 0.75}).items():
         assert layouts[key]["internode_bytes"] == pytest.approx(8e9 * nbytes, rel=0.04)
@@ -33,7 +33,7 @@ def test_a_slow_link_takes_the_time_of_its_bytes(capsys):
 
 
 def test_a_budget_crosses_once_and_the_python_is_of_the_best_layout(capsys, tmp_path):
-    config = write_config(tmp_path, num_hidden_layers=2, vocab_size=1024)
+    config = write_config(tmp_path, num_hidden_layers=16, vocab_size=1024)
     flags = "--nodes 2 --devices 8 --gbps 10 --microbatches 8 --tokens 128 --reduce-dtype bf16"
     layouts, recommended = planned(capsys, config, *flags.split())
     (best,) = (x for x in layouts.values() if x["is_best"])

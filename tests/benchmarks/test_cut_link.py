@@ -37,7 +37,9 @@ def test_every_host_exits_with_an_error_and_the_same_command_resumes(tmp_path):
     with network.hosts(2) as hosts:
         with running(hosts, command) as workers:
             deadline = time.monotonic() + 200
-            while latest_step(tmp_path) is None and time.monotonic() < deadline:
+            while latest_step(tmp_path) is None:
+                assert workers[0].poll() is None
+                assert time.monotonic() < deadline
                 time.sleep(0.05)
             set_link(hosts[1], "down")
             assert all(worker.wait(timeout=120) for worker in workers)
