@@ -80,7 +80,7 @@ def compared(run: Training, memory: int) -> Layouts:
     runs = [dataclasses.replace(run, has_replicas=x) for x in (False, True)]
     by_mesh = [[_planned(each, stage, memory) for stage in (1, 2, 3)] for each in runs]
     best = [x for layouts in by_mesh if (x := _fastest(layouts, memory))]
-    rounded = []
+    rounded: list[Layout] = []
     for dtype in _ROUNDINGS:
         changed = ((dataclasses.replace(x.run, internode_dtype=dtype), x.plan.stage) for x in best)
         rounded += filter(None, [_fastest([_planned(*x, memory) for x in changed], memory)])
