@@ -67,7 +67,7 @@ def make_room(
 
     Unless it `is_real`, it is only traced, as for a plan, and may have any size.
     """
-    wrapped.last_state.nbytes = sum(footprint(group, layout, inner)[1:])
+    wrapped.last_state.note(sum(footprint(group, layout, inner)[1:]), is_real)
     if is_real and group.context.offload:
         arrays = [(x.sharding, x.optimizer_dtype) for x in layout.leaves if x.has_master]
         arrays += zip(layout.inner, (x.dtype for x in jax.tree.leaves(inner)), strict=True)

@@ -14,9 +14,17 @@ from jaxzero._sharding.types import ExtraArgs
 
 @dataclasses.dataclass
 class LastState:
-    """The bytes on one device of the last state that was made, or 0 if there has been none."""
+    """The bytes on one device of the last state that was made, or 0 if there has been none.
+
+    A traced state may be for a plan, or be made by the user's `jit`. It never displaces a real one.
+    """
 
     nbytes: int = 0
+    is_real: bool = False
+
+    def note(self, nbytes: int, is_real: bool) -> None:
+        if is_real or not self.is_real:
+            self.nbytes, self.is_real = nbytes, is_real
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -153,6 +153,7 @@ def test_an_evaluation_leaves_room_for_the_state_once_there_is_one():
     step = within(memory=(alone := least(within(memory=1))))
     step(W, X)
     tx.init(W)
+    jax.eval_shape(tx.init, jax.ShapeDtypeStruct((1000,), "f4"))  # This one is never made.
     assert least(step) - alone == 2 * W.nbytes // 2 + 4  # Two moments on two devices, and a count.
 
 

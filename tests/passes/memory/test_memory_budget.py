@@ -231,9 +231,10 @@ def test_a_roomy_budget_takes_one_compilation_and_drops_the_models_remats(monkey
     assert (len(count), plan().recomputed, plan().tiled) == (1, (), ())
 
 
-def test_logits_that_the_loss_shifts_and_flattens_are_tiled():
+@pytest.mark.parametrize("then", [jnp.tanh, jax.nn.log_softmax], ids=["capped", "normalized"])
+def test_logits_that_the_loss_shifts_and_flattens_are_tiled(then):
     def loss(p, tokens, key):
-        logits = 3 * jnp.tanh(p["embed"][tokens] @ p["embed"].T + p["bias"])
+        logits = 3 * then(p["embed"][tokens] @ p["embed"].T + p["bias"])
         return cross_entropy(logits[:, 1::2].reshape(-1, VOCABULARY), tokens[:, ::2].reshape(-1))
 
     needs_cpu()
@@ -243,6 +244,15 @@ def test_logits_that_the_loss_shifts_and_flattens_are_tiled():
     )
     found, _, _ = stepped(sgd(), loss, params, tokens, memory=256 * VOCABULARY * 4)
     assert_close(found, on_one_device(loss, params, tokens), 2e-4)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_shift_is_not_moved_past_work_that_mixes_rows(axis):
+    def loss(w, x, key):
+        return jnp.mean(jax.nn.log_softmax(x @ w, axis)[:, :-1] ** 2)
+
+    w, x = random_tree({"w": (2, 4), "x": (4, 4, 2)}).values()
+    assert_close(stepped(sgd(), loss, w, x, memory="1GB")[0], on_one_device(loss, w, x), 2e-4)
 
 
 def test_a_batch_that_is_a_scans_carry_and_its_target(monkeypatch):
