@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks import peers
 from benchmarks.compile.estimate import ASSUMPTIONS, Seconds, estimate
-from benchmarks.compile.llama import TUNED_FLAGS
+from benchmarks.compile.llama import TUNINGS
 from benchmarks.compile.targets import mesh_for
 from benchmarks.llama_steps import Training, annotated, with_jaxzero
 from benchmarks.tables import markdown
@@ -72,7 +72,7 @@ def by_hand(mesh: Mesh, case: Case) -> Result:
     attend = long_context.kernel(mesh) if case.has_kernel else None
     loss = functools.partial(long_context.rewritten, keep=case.keep, attend=attend)
     training = annotated(mesh, *MODEL, loss)
-    results = [compiled(mesh, training, case.tokens, AS_ASKED | x) for x in ({}, TUNED_FLAGS)]
+    results = [compiled(mesh, training, case.tokens, AS_ASKED | x) for x in ({}, *TUNINGS)]
     return min(results, key=lambda x: sum(x.time))._replace(peak=min(x.peak for x in results))
 
 

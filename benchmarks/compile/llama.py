@@ -35,8 +35,9 @@ TUNED_FLAGS = {
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**26,
     "xla_gpu_enable_all_gather_combine_by_dim": False,
     "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
-    "xla_gpu_dot_merger_threshold_mb": 0,  # jaxzero sets this one too.
 }
+# jaxzero keeps XLA from joining matmuls, so the peer may do so too. That does not always help it.
+TUNINGS = [TUNED_FLAGS, TUNED_FLAGS | {"xla_gpu_dot_merger_threshold_mb": 0}]
 
 
 def compiled(mesh: Mesh, training: Training, flags: dict[str, Any] | None = None) -> Any:
@@ -76,9 +77,12 @@ def compare(devices: Mesh, only: list[str]) -> str:
         if all(label[kind] in values for kind, values in chosen.items()):
             started, mesh, model = time.perf_counter(), meshes[layout], forms[form]
             training = STEPS[name](mesh, model.shapes(), int(stage), OPTIMIZERS[optimizer])
-            program = compiled(mesh, training, TUNED_FLAGS if name == "jit-tuned" else None)
-            seconds = time.perf_counter() - started
-            module = hlo.Module(program.as_text(), mesh.size)
+            programs = [
+                compiled(mesh, training, x) for x in (TUNINGS if name == "jit-tuned" else [{}])
+            ]
+            seconds = (time.perf_counter() - started) / len(programs)
+            modules = {x: hlo.Module(x.as_text(), mesh.size) for x in programs}
+            program, module = min(modules.items(), key=lambda x: sum(estimate(x[1])))
             copied, parts = module.host_traffic(), estimate(module)
             nbytes = [
                 program.memory_analysis().argument_size_in_bytes,

@@ -1,6 +1,6 @@
 """Llama at stage 3 across nodes of 8 H100s, beside a rewrite by hand under `jit`. Nothing is run.
 
-jaxzero gets the model with no remat, and a budget. The peer is flat or hybrid, with any of three
+jaxzero gets the model with no remat, and a budget. The peer is flat or hybrid, with any of five
 sets of flags, and counts at its best for each speed of the link. Each device has one sequence of
 8,192 tokens in a microbatch, and attention is a kernel.
 """
@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 from benchmarks import peers
 from benchmarks.compile.budget import AS_ASKED
 from benchmarks.compile.estimate import ASSUMPTIONS, NODE, between_nodes, estimate
-from benchmarks.compile.llama import TUNED_FLAGS
+from benchmarks.compile.llama import TUNINGS
 from benchmarks.compile.targets import mesh_for
 from benchmarks.llama_steps import Training, annotated, with_jaxzero
 from benchmarks.tables import markdown
@@ -29,7 +29,7 @@ from jaxzero._plan import hlo
 TOKENS, OPTIMIZER = 8192, llama.OPTIMIZERS["adamw"]
 SMALL, LARGE = llama.Llama().shapes(), llama.Llama(layers=80, width=8192, hidden=28672).shapes()
 # Collectives inside a node get a stream of their own, and several may be in flight at any peak.
-NODE_FLAGS = TUNED_FLAGS | {
+NODE_FLAGS = {
     "xla_gpu_collective_domain_assignment": "scale_up_fabric",
     "xla_gpu_enable_analytical_sol_latency_estimator": True,
     "xla_gpu_experimental_enable_collective_multi_streaming": True,
@@ -77,7 +77,7 @@ def compiled(mesh: Mesh, training: Training, microbatches: int, flags: Any = Non
 def by_hand(mesh: Mesh, shapes: Any, keep: str, microbatches: int = 1) -> list[Compiled]:
     loss = functools.partial(long_context.rewritten, keep=keep, attend=long_context.kernel(mesh))
     training = annotated(mesh, shapes, 3, OPTIMIZER, loss, microbatches)
-    options = {}, TUNED_FLAGS, NODE_FLAGS
+    options = {}, *TUNINGS, *(flags | NODE_FLAGS for flags in TUNINGS)
     return [compiled(mesh, training, microbatches, AS_ASKED | flags) for flags in options]
 
 
