@@ -15,7 +15,13 @@ import jax.numpy as jnp
 from jaxzero._comm.backends import backend_of
 from jaxzero._comm.levels import Groups, Level, Levels, along
 from jaxzero._comm.rounding import CODES
-from jaxzero._comm.topology import Nodes, grid_of, is_in_mesh_order, nodes_along
+from jaxzero._comm.topology import (
+    Nodes,
+    grid_of,
+    is_in_mesh_order,
+    nodes_along,
+    require_whole_nodes,
+)
 from jaxzero._sharding.dtypes import is_narrow
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.sharding import Sharding, Split
@@ -71,8 +77,8 @@ def for_scatter(group: Group, split: Split, dtype: DType) -> Levels:
     else:
         lines = _lines(group, split.axes, nodes) or [_inside(nodes)]
         inside = [Level("reduce-scatter", len(x[0]) if x else nodes.size, x, total) for x in lines]
-    is_summed_first = nodes.size > 1 and split.inner == 1
-    across = _crossing(group, nodes, total if is_summed_first else dtype, _keeps_its_dtype(dtype))
+    terms = total if nodes.size > 1 and split.inner == 1 else dtype
+    across = _crossing(group, split.axes, nodes, terms, _keeps_its_dtype(dtype))
     return _of_split(split, nodes, inside, [across])
 
 
@@ -82,7 +88,7 @@ def for_replicas(group: Group, axes: Axes, dtype: DType) -> Levels:
     The sum is scattered by these levels, and then gathered by them in reverse.
     """
     nodes, total = routed_nodes(group, axes), sum_dtype(group, dtype)
-    across = _crossing(group, nodes, total, _keeps_its_dtype(dtype))
+    across = _crossing(group, axes, nodes, total, _keeps_its_dtype(dtype))
     if nodes.count == 1 or (nodes.size == 1 and across.dtype == total and not across.code):
         return ()
     return (Level("reduce-scatter", nodes.size, _inside(nodes), total),) * (nodes.size > 1) + (
@@ -90,9 +96,11 @@ def for_replicas(group: Group, axes: Axes, dtype: DType) -> Levels:
     )
 
 
-def _crossing(group: Group, nodes: Nodes, dtype: DType, is_exact: bool) -> Level:
+def _crossing(group: Group, axes: Axes, nodes: Nodes, dtype: DType, is_exact: bool) -> Level:
     """The level that sums terms of `dtype` between nodes."""
     total, wanted = sum_dtype(group, dtype), None if is_exact else group.context.internode_dtype
+    if wanted:
+        require_whole_nodes(group, axes)
     level = Level("all-to-all", nodes.count, _across(nodes), total, crosses=True)
     if wanted in CODES:
         return level._replace(code=CODES[str(wanted)])

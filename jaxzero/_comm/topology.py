@@ -51,6 +51,21 @@ def nodes_along(group: Group, axes: Axes) -> Nodes:
     return Nodes(n // size, size) if size == n or is_in_mesh_order(group, axes) else Nodes(n, 1)
 
 
+def require_whole_nodes(group: Group, axes: Axes) -> None:
+    """Refuses to round if `nodes_along` cuts a node up, since its inside would be rounded too."""
+    if (devices := _devices(group)) is None:
+        return
+    mesh = group.mesh
+    if nodes_along(group, axes).count > _most_nodes(
+        devices, mesh.axis_sizes, mesh.axis_names, axes
+    ):
+        raise ValueError(
+            f"internode_dtype would round inside a node, since the devices along {axes} do not "
+            "come node by node, equally many of each. Name the axes in the mesh's order "
+            f"{mesh.axis_names}, and keep the devices in the order of jax.devices()."
+        )
+
+
 def devices_in_a_node(group: Group) -> int:
     devices = _devices(group)
     nodes = 1 if devices is None else len(set(_node_numbers(devices, group.mesh.size)))
@@ -85,7 +100,7 @@ def _devices(group: Group) -> int | Mesh | tuple[Any, ...] | None:
 @functools.lru_cache(maxsize=16)
 def _node_numbers(devices: int | Mesh | tuple[Any, ...], count: int) -> Sequence[int]:
     """XLA gives one `slice_index` to a TPU slice, to an NVLink domain, or else to a host's GPUs."""
-    if isinstance(devices, int):
+    if isinstance(devices, int | np.integer):
         return [i // devices for i in range(count)]
     return [
         x.process_index if x.platform == "cpu" else getattr(x, "slice_index", x.process_index)
@@ -96,9 +111,18 @@ def _node_numbers(devices: int | Mesh | tuple[Any, ...], count: int) -> Sequence
 @functools.lru_cache(maxsize=64)
 def _run_length(devices: Any, sizes: Shape, names: Axes, axes: Axes) -> int:
     """The most consecutive devices along `axes` that share a node, wherever they are cut so."""
-    rows = _rows(np.reshape(_node_numbers(devices, math.prod(sizes)), sizes), names, axes)
+    rows = _rows_of_nodes(devices, sizes, names, axes)
     borders = np.flatnonzero(np.diff(rows).any(axis=0)) + 1
     return math.gcd(rows.shape[1], *borders.tolist())
+
+
+@functools.lru_cache(maxsize=64)
+def _most_nodes(devices: Any, sizes: Shape, names: Axes, axes: Axes) -> int:
+    return max(len(set(row)) for row in _rows_of_nodes(devices, sizes, names, axes))
+
+
+def _rows_of_nodes(devices: Any, sizes: Shape, names: Axes, axes: Axes) -> np.ndarray:
+    return _rows(np.reshape(_node_numbers(devices, math.prod(sizes)), sizes), names, axes)
 
 
 def _real_mesh(group: Group) -> Mesh | None:

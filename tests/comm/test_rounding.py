@@ -138,3 +138,14 @@ def test_an_overflow_on_one_device_skips_the_step_on_all(layout, dtype, monkeypa
     params, _, metrics = step(*held, x)
     assert not any(copy.data for copy in metrics.applied.addressable_shards)
     assert_same_bits(params, before)
+
+
+def test_it_is_refused_where_it_would_round_inside_a_node():
+    def planned(axes):
+        nodes = {"devices_per_node": np.int64(2), "internode_dtype": "int8"}
+        tx = jaxzero.zero(optax.sgd(1), axes, mesh=mesh_of(x=2, y=2), **nodes)
+        return jaxzero.plan(tx, jnp.ones((16, 128)))
+
+    assert planned(("x", "y")).internode_bytes
+    with pytest.raises(ValueError, match=r"inside a node.*order \('x', 'y'\)"):
+        planned(("y", "x"))

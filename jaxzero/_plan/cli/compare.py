@@ -68,11 +68,12 @@ def _before_activations(
 ) -> Iterator[str]:
     plan, least = advice.plan, smallest(plans)
     if memory and (first := lowest(plans, memory)):
+        reason = "is the best layout's" if run.nodes else "sends less"
         yield (
             f"Stage {first.stage} is the lowest that fits in {size(memory)} before activations, "
             f"with {size(memory - first.peak.total)} to spare."
-            + f" Stage {plan.stage} sends less."
-            * (plan is not first and not run.nodes)
+            + f" Stage {plan.stage} {reason}."
+            * (plan is not first)
         )
     elif memory:
         yield (
