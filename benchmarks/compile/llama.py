@@ -36,8 +36,12 @@ TUNED_FLAGS = {
     "xla_gpu_enable_all_gather_combine_by_dim": False,
     "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
 }
-# jaxzero keeps XLA from joining matmuls, so the peer may do so too. That does not always help it.
-TUNINGS = [TUNED_FLAGS, TUNED_FLAGS | {"xla_gpu_dot_merger_threshold_mb": 0}]
+# jaxzero passes these to the compiler, so the peer may too. They do not always help it.
+OWN_FLAGS = {
+    "xla_gpu_dot_merger_threshold_mb": 0,
+    "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
+}
+TUNINGS = [TUNED_FLAGS, OWN_FLAGS, TUNED_FLAGS | OWN_FLAGS]
 
 
 def compiled(mesh: Mesh, training: Training, flags: dict[str, Any] | None = None) -> Any:

@@ -1,6 +1,6 @@
 """Llama at stage 3 across nodes of 8 H100s, beside a rewrite by hand under `jit`. Nothing is run.
 
-jaxzero gets the model with no remat, and a budget. The peer is flat or hybrid, with any of five
+jaxzero gets the model with no remat, and a budget. The peer is flat or hybrid, with any of seven
 sets of flags, and counts at its best for each speed of the link. Each device has one sequence of
 8,192 tokens in a microbatch, and attention is a kernel.
 """

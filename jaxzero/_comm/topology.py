@@ -55,14 +55,12 @@ def require_whole_nodes(group: Group, axes: Axes) -> None:
     """Refuses to round if `nodes_along` cuts a node up, since its inside would be rounded too."""
     if (devices := _devices(group)) is None:
         return
-    mesh = group.mesh
-    if nodes_along(group, axes).count > _most_nodes(
-        devices, mesh.axis_sizes, mesh.axis_names, axes
-    ):
+    sizes, names = group.mesh.axis_sizes, group.mesh.axis_names
+    if nodes_along(group, axes).count > _most_nodes(devices, sizes, names, axes):
         raise ValueError(
             f"internode_dtype would round inside a node, since the devices along {axes} do not "
             "come node by node, equally many of each. Name the axes in the mesh's order "
-            f"{mesh.axis_names}, and keep the devices in the order of jax.devices()."
+            f"{names}, and keep the devices in the order of jax.devices()."
         )
 
 

@@ -17,11 +17,12 @@ from jaxzero._sharding.group import Group
 # XLA would join the weights of matmuls that share an operand, such as q, k and v, in every step.
 # The joined matmul then waits for all their gathers, and its result is copied apart again.
 _FOR_GATHERED_WEIGHTS = {"xla_gpu_dot_merger_threshold_mb": 0}
+# With only one collective of a kind in flight, the next starts too late to hide behind a matmul.
+_FOR_OVERLAP = {"xla_gpu_experimental_parallel_collective_overlap_limit": 2}
 # These give the collectives inside a node a stream of their own, so that they do not wait behind
 # one between nodes. They also start that one early, since XLA does not know how slow its link is.
 _FOR_NODES = {
     "xla_gpu_collective_domain_assignment": "scale_up_fabric",
-    "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
     "xla_gpu_experimental_collective_start_as_early_as_possible": True,
 }
 # XLA's scheduler stops overlapping collectives when a step nears three quarters of the card. Across
@@ -36,7 +37,8 @@ def options_of_step(group: Group, has_budget: bool) -> dict[str, Any]:
     if platform_of(group.mesh) == "gpu" and group.context.transport == "auto" and not is_tracing():
         options |= _FOR_GATHERED_WEIGHTS if group.stage.shards_params and group.n > 1 else {}
         spans_nodes = nodes_along(group, group.context.data_axes).count > 1
-        options |= _FOR_NODES if spans_nodes and jax.__version_info__ >= (0, 12, 2) else {}
+        if jax.__version_info__ >= (0, 12, 2) and group.size(group.context.data_axes) > 1:
+            options |= _FOR_OVERLAP | (_FOR_NODES if spans_nodes else {})
         options |= _FOR_A_BUDGET_ON_NODES if spans_nodes and has_budget else {}
     options = {name: x for name, x in options.items() if name not in os.getenv("XLA_FLAGS", "")}
     return options | (without_rematerialization() if has_budget else {})

@@ -229,6 +229,9 @@ def test_a_step_on_gpus_gets_options_unless_the_user_or_an_outer_jit_decides(mon
     as_gpus(monkeypatch)
     group = locate(wrapped_of(sharded(stage=3)).context)
     options = functools.partial(compiling.options_of_step, group, has_budget=False)
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 2))
+    assert options()["xla_gpu_experimental_parallel_collective_overlap_limit"] == 2
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
     assert options() == {"xla_gpu_dot_merger_threshold_mb": 0}
     assert jax.jit(options)() == {}
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_dot_merger_threshold_mb=64")

@@ -208,7 +208,7 @@ def _pinned(collective: Op, inputs: list[Value], outputs: list[Value], **how: bo
 def _leading(collectives: Sequence[Op], fraction: float, small: int) -> list[Op]:
     """Returns the first collectives, which together have about `fraction` of all the elements.
 
-    Those of at most `small` elements are included wherever they are. XLA has only one collective
+    Those of at most `small` elements are included wherever they are. XLA has few collectives
     of a kind in flight at a time, so a small one that stayed behind would delay a large one.
     """
     sizes = [op.outputs[0].size for op in collectives]
