@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import datetime
 import functools
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,12 @@ from finetuner.rendering import Renderer
 SETTINGS = ("model", "steps", "batch", "optimizer", "learning_rate")
 
 
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError(text)
+    return value
+
+
 def arguments() -> argparse.ArgumentParser:
     parser = loop.arguments(__doc__, steps=100)
     add = parser.add_argument
@@ -46,10 +53,12 @@ def arguments() -> argparse.ArgumentParser:
     add("--batch", type=loop.positive, default=8, help="rows in a step, over all devices")
     add("--no-packing", action="store_true", help="give each chat a row of its own")
     add("--ignore-fields", default="", metavar="A,B", help="fields of the chats to train without")
+    add("--chat-template-kwargs", type=json_object, metavar="JSON", help="the template's settings")
     add("--microbatches", type=loop.positive, default=1, help="gradient accumulation steps")
     add("--optimizer", choices=loop.OPTIMIZERS, default="adamw")
     add("--learning-rate", type=loop.rate, default=1e-4, help="the schedule's peak")
     add("--lora", type=loop.positive, default=0, metavar="RANK", help="train only adapters")
+    add("--adapter-only", action="store_true", help="with --lora, export them for PEFT, unmerged")
     add("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     add("--stage", type=int, choices=[1, 2, 3], default=2)
     add("--model-axis", type=loop.positive, default=1, metavar="N", help="tensor parallelism")
@@ -128,8 +137,9 @@ def read_rows(
         )
     started, packs = saved["started"], saved["packs"] and not args.no_packing
     chats = layouts.read(args.chats, args.ignore_fields.split(","))
-    render = Renderer(folder, datetime.datetime.fromisoformat(started))
-    rows = Rows([*map(render, chats)], min(args.context, config.max_position_embeddings), packs)
+    render = Renderer(folder, datetime.datetime.fromisoformat(started), args.chat_template_kwargs)
+    rendered, context = [*map(render, chats)], min(args.context, config.max_position_embeddings)
+    rows = Rows(rendered, context, packs, render.ends(rendered))
     if rows.largest_token >= config.vocab_size:
         sys.exit(f"The tokenizer has more tokens than {args.model} has embeddings. Use its own.")
     settings = {"started": started, "packs": packs, "context": rows.width, "chats": rows.digest}
@@ -151,9 +161,11 @@ def main(args: argparse.Namespace) -> None:
     if args.batch % (multiple := mesh.shape["data"] * args.microbatches):
         sys.exit(f"--batch must be a multiple of {multiple}: data-parallel devices x microbatches.")
 
+    if args.adapter_only and not args.lora:
+        sys.exit("--adapter-only exports adapters, and there are none. Pass --lora RANK too.")
+
     folder = hub.fetch(args.model, "tokenizer_config.json")
     config = llama_files.read_config(folder, args.dtype, args.lora)
-    hub.require_replaceable(folder, args.out, config.tie_word_embeddings)
     with loop.errors_as_messages():  # A bad --out should fail before the training, not after.
         args.out.mkdir(parents=True, exist_ok=True)
 
@@ -170,9 +182,13 @@ def main(args: argparse.Namespace) -> None:
     )
     args.checkpoint_dir = args.checkpoint_dir or str(args.out / "checkpoints")
     restored = loop.restore(args.checkpoint_dir, tx, template)
-    rows, settings = read_rows(
-        args, folder, config, restored and restored.extra.get("settings", {})
-    )
+    saved = restored and restored.extra.get("settings", {})
+    rows, settings = read_rows(args, folder, config, saved)
+    if saved and Path(saved["model"]).expanduser().resolve() == folder.resolve():
+        args.model = saved["model"]  # It is the same folder, however it is spelled.
+    adapter = llama_files.adapter_config(config, args.model) if args.adapter_only else None
+    side_files = {"tied": config.tie_word_embeddings, "ends": rows.ends, "adapter": adapter}
+    hub.require_replaceable(folder, args.out, **side_files)
     loop.say(f"{rows.summary} The run is {args.steps * args.batch / len(rows.train):.3g} epochs.")
     settings = {name: getattr(args, name) for name in SETTINGS} | settings
     run = loop.Loop(args, mesh, rows, args.batch, settings | dataclasses.asdict(config))
@@ -210,13 +226,14 @@ def main(args: argparse.Namespace) -> None:
 
     # Rounded to bf16, a merged kernel would lose every change under 1/512 of its own size.
     dtype = "float32" if args.lora else args.dtype
+    path, convert = args.out, llama_files.to_tensors
+    if adapter:
+        path, convert = args.out / "adapter_model.safetensors", llama_files.to_adapters
     with loop.errors_as_messages():
-        jaxzero.checkpoint.export(
-            args.out, tx, params, state, convert=llama_files.to_tensors, dtype=dtype
-        )
+        jaxzero.checkpoint.export(path, tx, params, state, convert=convert, dtype=dtype)
         if jax.process_index() == 0:
-            hub.copy_side_files(folder, args.out, dtype, config.tie_word_embeddings)
-    loop.say(f"The model is in {args.out}.")
+            hub.copy_side_files(folder, args.out, dtype, **side_files)
+    loop.say(f"The {'adapter' if adapter else 'model'} is in {args.out}.")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 GRACE_SECONDS = 30
 
@@ -42,6 +43,8 @@ def in_cluster(env: Mapping[str, str]) -> bool:
         return True
     if "tpu" not in (env.get("JAX_PLATFORMS") or "tpu"):
         return False
+    if path := env.get("TPU_PROCESS_ADDRESSES_PATH"):
+        return "," in Path(path).read_text()
     if (hosts := env.get("TPU_PROCESS_ADDRESSES", env.get("TPU_WORKER_HOSTNAMES"))) is not None:
         return "," in hosts  # GKE lists the hosts.
     # Elsewhere only the metadata server knows them, and JAX asks it on any TPU VM, even a lone one.

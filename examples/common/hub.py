@@ -3,9 +3,11 @@
 import json
 import os
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from huggingface_hub import snapshot_download
 
 # On import, `transformers` would warn that it has no PyTorch, which the examples do not need.
@@ -25,6 +27,7 @@ SIDE_FILES = [
     "vocab.json",
     "merges.txt",
 ]
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def fetch(name: str, *needed: str) -> Path:
@@ -64,35 +67,59 @@ def require_one_of(setting: str, value: Any, implemented: list[Any]) -> None:
         )
 
 
-def _side_files(folder: Path) -> dict[str, bytes]:
-    paths = (path for pattern in SIDE_FILES for path in folder.glob(pattern))
+def _contents(folder: Path, patterns: list[str]) -> dict[str, bytes]:
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
-def _for_export(source: Path, dtype: str, tied: bool) -> dict[str, bytes]:
-    """The config must describe the exported weights: `transformers` loads them in its dtype."""
+def _as_json(value: dict[str, Any]) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
+
+
+def _for_export(
+    source: Path,
+    dtype: str,
+    tied: bool = True,
+    ends: Collection[int] = (),
+    adapter: dict[str, Any] | None = None,
+) -> dict[str, bytes]:
+    """The config must describe the exported weights: `transformers` loads them in its dtype.
+
+    Generation must also stop at the tokens in `ends`. An `adapter` has only that config of its own.
+    """
+    if adapter:
+        return {ADAPTER_CONFIG: _as_json(adapter)}
     config = read_json(source / "config.json") | {"dtype": dtype, "torch_dtype": dtype}
     if config.get("tie_word_embeddings") and not tied:
         config["tie_word_embeddings"] = False
-    return _side_files(source) | {"config.json": (json.dumps(config, indent=2) + "\n").encode()}
+    files = _contents(source, SIDE_FILES) | {"config.json": _as_json(config)}
+    generation = {name: x for name, x in config.items() if name.endswith("_token_id")}
+    if (name := "generation_config.json") in files:
+        generation = read_json(source / name)
+    stops = [] if (eos := generation.get("eos_token_id")) is None else np.ravel(eos).tolist()
+    if missing := sorted({*ends} - {*stops}):
+        files[name] = _as_json(generation | {"eos_token_id": stops + missing})
+    return files
 
 
-def require_replaceable(source: Path, out: Path, tied: bool = True) -> None:
+def require_replaceable(source: Path, out: Path, **how: Any) -> None:
     """Refuses an `out` that holds other side files than `copy_side_files` would have put there."""
     if out.resolve() == source.resolve():
         sys.exit("--out is the model's own folder, whose weights would be lost. Choose another.")
-    ours = [_for_export(source, dtype, tied) for dtype in ("bfloat16", "float32")]
-    for name, content in _side_files(out).items():
+    ours = [_for_export(source, "bfloat16", **how), _for_export(source, "float32", **how)]
+    ours += [] if how.get("adapter") else [_contents(source, ["generation_config.json"])]
+    # Beside a merged model, `transformers` would apply an adapter a second time.
+    for name, content in _contents(out, [*SIDE_FILES, ADAPTER_CONFIG]).items():
         if all(content != files.get(name) for files in ours):
             sys.exit(
                 f"{out / name} is another model's, or was edited. Remove it, or give another --out."
             )
 
 
-def copy_side_files(source: Path, out: Path, dtype: str, tied: bool = True) -> None:
+def copy_side_files(source: Path, out: Path, dtype: str, **how: Any) -> None:
     """Copies the config and the tokenizer's files into a folder of exported weights."""
-    require_replaceable(source, out, tied)
-    for name, content in _for_export(source, dtype, tied).items():
+    require_replaceable(source, out, **how)
+    for name, content in _for_export(source, dtype, **how).items():
         (path := out / name).parent.mkdir(exist_ok=True)
         draft = path.with_name(f".{path.name}.draft")  # A kill must not leave half the real file.
         draft.write_bytes(content)

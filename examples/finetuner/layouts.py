@@ -15,13 +15,14 @@ from typing import Any
 Fields = dict[str, Any]  # A JSON object.
 
 ROLES = {
-    "system": "system",
+    **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
 }
 # These say where a chat came from, and not what to learn from it.
 METADATA = {"id", "idx", "uuid", "prompt_id", "source", "dataset", "category", "language", "model"}
+VARIABLES = "chat_template_kwargs"
 ALPACA_PROMPTS = "Below is an instruction", "### Instruction"
 BLANK = re.compile(r"[\s\ufeff]*")  # Files that were joined have a byte-order mark each.
 
@@ -33,12 +34,14 @@ class Chat:
     Attributes:
         place: Its file and line, for errors.
         answers: The indices of the messages to learn.
+        variables: Its `chat_template_kwargs`.
     """
 
     place: str
     messages: list[Fields]
     tools: list[Fields] | None
     answers: list[int]
+    variables: Fields
 
 
 def read(path: str, ignored: Collection[str] = ()) -> list[Chat]:
@@ -100,6 +103,7 @@ def _chat(place: str, record: Any, ignored: Collection[str]) -> Chat:
         elif messages[0]["content"] != system:
             raise ValueError('it has both "system" and a system message. Keep one.')
     tools = _tools(fields.pop("tools", None) or fields.pop("functions", None) or [])
+    variables = _fields(_decoded(fields.pop(VARIABLES, None) or {}, f'"{VARIABLES}"'))
     if (label := fields.pop("label", True)) is not True and label is not False:
         raise ValueError(
             f'"label" is {_show(label)}. Write true, or false for a bad answer. If it means '
@@ -113,7 +117,7 @@ def _chat(place: str, record: Any, ignored: Collection[str]) -> Chat:
     if "assistant" not in roles or roles[0] == "assistant":
         raise ValueError('a chat needs a prompt first, and then a message from the "assistant".')
     answers = [i for i, message in enumerate(messages) if message.pop("weight") and label]
-    return Chat(place, messages, tools or None, answers)
+    return Chat(place, messages, tools or None, answers, variables)
 
 
 def _turns(fields: Fields) -> list[Any]:
@@ -194,7 +198,11 @@ def _text(value: Any, name: str) -> str:
 
 def _part(part: Any) -> str:
     match part:
-        case {"type": "text" | "input_text" | "output_text", "text": str(text), **rest}:
+        case {"type": "text" | "input_text" | "output_text", "text": str(text), **rest} | {
+            "type": "text",
+            "value": str(text),
+            **rest,
+        }:
             _refuse_rest(rest, can_ignore=False)
             return text
     raise ValueError(f'it has the part {_show(part)}. Give only {{"type": "text", "text": "..."}}.')

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -129,3 +130,27 @@ def to_tensors(leaves: Arrays) -> Arrays:
         for i, layer in enumerate(jnp.unstack(x) if path.startswith("layers.") else [x]):
             tensors[tensor_name(path, i)] = flip(path, layer)
     return tensors
+
+
+def to_adapters(leaves: Arrays) -> Arrays:
+    """Converts the adapters alone, to the tensors that PEFT reads."""
+    tensors = {}
+    for path, x in leaves.items():
+        module, _, factor = path.partition(".lora.lora_")
+        for i, layer in enumerate(jnp.unstack(x) if factor else []):
+            name = tensor_name(f"{module}.lora_{factor.upper()}.kernel", i)
+            tensors[f"base_model.model.{name}"] = layer.mT
+    return tensors
+
+
+def adapter_config(config: Config, base: str) -> dict[str, Any]:
+    """PEFT scales an adapter by `lora_alpha / r`, which is 1 here."""
+    paths = (keys for keys, _ in nnx.to_flat_state(split(config)[1]))
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": config.lora_rank,
+        "lora_alpha": config.lora_rank,
+        "target_modules": [keys[-3] for keys in paths if keys[-1] == "lora_a"],
+    }

@@ -17,10 +17,13 @@ PEAK_TFLOPS = {
     "NVIDIA H200 NVL": 835,
     "NVIDIA H200": 989,
     "NVIDIA B200": 2250,
+    "TPU v4 lite": 137,
     "TPU v4": 275,
     "TPU v5 lite": 197,
+    "TPU v5e": 197,
     "TPU v5": 459,
     "TPU v6 lite": 918,
+    "TPU v6e": 918,
 }
 
 

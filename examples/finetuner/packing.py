@@ -3,6 +3,7 @@
 import bisect
 import hashlib
 import sys
+from collections.abc import Collection
 
 import numpy as np
 
@@ -55,10 +56,18 @@ def real_tokens(batch: Batch) -> int:
 class Rows:
     """Chats cut to `context` tokens, in rows of `width`. A tenth are held out, up to a limit.
 
-    Without `packs`, a row has one sequence, and is only as wide as the longest needs.
+    Without `packs`, a row has one sequence, and is only as wide as the longest needs. `ends`
+    are the tokens that end an answer, at which the exported model must stop.
     """
 
-    def __init__(self, chats: list[list[Sequence]], context: int, packs: bool = True) -> None:
+    def __init__(
+        self,
+        chats: list[list[Sequence]],
+        context: int,
+        packs: bool = True,
+        ends: Collection[int] = (),
+    ) -> None:
+        self.ends = ends
         if (wanted := sum(map(bool, chats))) < 2:
             sys.exit(f"There are {wanted} chats to learn from. Give at least 2: one is held out.")
         cut = [[Sequence(*(x[:context] for x in sequence)) for sequence in c] for c in chats]

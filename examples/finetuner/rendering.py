@@ -6,6 +6,7 @@ template need not mark anything itself.
 
 import dataclasses
 import datetime
+import inspect
 import json
 import re
 import sys
@@ -16,7 +17,7 @@ import jinja2
 import numpy as np
 from transformers import AutoTokenizer
 
-from finetuner.layouts import Chat
+from finetuner.layouts import VARIABLES, Chat, Fields
 
 REMEDY = "Choose another model, or put another chat_template.jinja in a copy of its folder."
 
@@ -27,9 +28,14 @@ class Sequence(NamedTuple):
 
 
 class Renderer:
-    """A model's tokenizer and chat template. A template that shows the date is given `now`."""
+    """A model's tokenizer and chat template. A template that shows the date is given `now`.
 
-    def __init__(self, folder: Path, now: datetime.datetime) -> None:
+    The template gets `variables`, unless a chat has its own values for them.
+    """
+
+    def __init__(
+        self, folder: Path, now: datetime.datetime, variables: Fields | None = None
+    ) -> None:
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises plain exceptions.
@@ -44,6 +50,7 @@ class Renderer:
         added = self.tokenizer.added_tokens_decoder.values()
         controls = [token.content for token in added if token.special and token.content[1:]]
         self.control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+        self.variables = variables or {}
 
     def __call__(self, chat: Chat) -> list[Sequence]:
         """Returns sequences that mark each answer once, after the prompt it is generated from.
@@ -54,10 +61,41 @@ class Renderer:
         if not chat.answers:
             return []
         try:
+            chat = dataclasses.replace(chat, variables=self.variables | chat.variables)
+            self._require_read(chat.variables)
+            chat = self._with_one_end(chat)
             self._require_all_shown(chat)
             return self._sequences(*self._with_quotes_broken(chat))
         except ValueError as error:
             sys.exit(f"{chat.place}: {error}")
+
+    def ends(self, chats: list[list[Sequence]]) -> list[int]:
+        """The control tokens with which the model is taught to end an answer."""
+        last, added = set(), self.tokenizer.added_tokens_decoder
+        for tokens, is_answer in (sequence for chat in chats for sequence in chat):
+            last.update(tokens[is_answer & ~np.append(is_answer[1:], False)].tolist())
+        return [i for i, token in added.items() if token.special and i in last]
+
+    def _require_read(self, variables: Fields) -> None:
+        for name in variables:
+            taken = {"messages", *inspect.signature(self.tokenizer.apply_chat_template).parameters}
+            if name in taken or name not in re.findall(r"\w+", str(self.tokenizer.chat_template)):
+                raise ValueError(
+                    f'the chat template has no setting "{name}". Remove it from {VARIABLES}.'
+                )
+
+    def _with_one_end(self, chat: Chat) -> Chat:
+        """Drops an end token that was appended to an answer, since the template adds its own."""
+        messages = list(chat.messages)
+        for i, message in enumerate(chat.messages):
+            text = message["content"].rstrip()
+            last = ["", *self.control.findall(text)][-1]
+            if message["role"] == "assistant" and last and text.endswith(last):
+                bare = message | {"content": text.removesuffix(last)}
+                shown = self._render(dataclasses.replace(chat, messages=[*messages[:i], bare]))
+                if last == self.tokenizer.eos_token or shown.rstrip().endswith(last):
+                    messages[i] = bare
+        return dataclasses.replace(chat, messages=messages)
 
     def _sequences(self, chat: Chat, gap: str) -> list[Sequence]:
         def unmarked(text: str) -> Sequence:
@@ -88,7 +126,11 @@ class Renderer:
     def _render(self, chat: Chat, end: int | None = None, prompts: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                chat.messages[:end], chat.tools, add_generation_prompt=prompts, tokenize=False
+                chat.messages[:end],
+                chat.tools,
+                add_generation_prompt=prompts,
+                tokenize=False,
+                **chat.variables,
             )
         except jinja2.TemplateSyntaxError as error:
             sys.exit(f"The model's chat template is not valid Jinja: {error} {REMEDY}")

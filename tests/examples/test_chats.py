@@ -42,6 +42,8 @@ def read(tmp_path):
         {"messages": [SYSTEM, USER, ANSWER], "id": 7, "images": [], "prompt": "a", "label": True},
         {"system": "s", "messages": [USER | {"role": "USER"}, ANSWER | {"tool_calls": None}]},
         {"messages": [SYSTEM, USER | {"content": [{"type": "text", "text": "a"}]}, ANSWER]},
+        {"messages": [SYSTEM | {"role": "developer"}, USER, ANSWER]},
+        {"system": "s", "prompt": "a", "completion": [{"type": "text", "value": "b"}]},
         sharegpt(system="s", Human="a", gpt="b"),
         {"system": "s", "instruction": "a", "output": "b", "text": "### Instruction: a ### b"},
         {"system": "s", "prompt": "a", "completion": [{"type": "text", "text": "b"}]},
@@ -174,14 +176,16 @@ WITH_TOOLS = template(
 def render(tmp_path, read):
     """Shows each sequence with its answers in [brackets], and its control tokens as ^ and $."""
 
-    def render(source, record):
+    def render(source, record, **variables):
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
         save_tokenizer(tmp_path, tokenizer, source)
         shown = []
-        for tokens, is_answer in Renderer(tmp_path, datetime.datetime.now())(*read(record)):
+        for tokens, is_answer in Renderer(tmp_path, datetime.datetime.now(), variables)(
+            *read(record)
+        ):
             texts = [{256: "^", 257: "$"}.get(i) or tokenizer.decode([i]) for i in tokens]
             marked = (f"[{x}]" if mark else x for x, mark in zip(texts, is_answer, strict=True))
             shown.append("".join(marked).replace("][", ""))
@@ -220,6 +224,26 @@ def test_an_answer_whose_thinking_is_later_dropped_has_its_own_sequence(render):
         "^user:a$\n^assistant:b$\n^user:c$\n^assistant:[d$]\n"
         "^user:e$\n^assistant:[<think>3</think>f$]\n",
     ]
+
+
+def test_an_end_token_that_was_appended_to_an_answer_is_learned_once(render):
+    expected = "^user:a</s>$\n^assistant:[b$]\n^user:c$\n^assistant:[</s>d<s>$]\n"
+    assert render(template(), chat("a</s>", "b</s>\n", "c", "</s>d<s>")) == [expected]
+
+
+def test_a_setting_can_make_an_empty_thought_part_of_the_prompt(render):
+    source = template("{{ '()' if m.role == 'assistant' }}{{ m.content }}")
+    source += "{{ '()' if add_generation_prompt and thinks is false }}"
+    for field, flag, end in [
+        ({}, {}, "[()b$]"),
+        ({}, {"thinks": False}, "()[b$]"),
+        ({"thinks": False}, {"thinks": True}, "()[b$]"),
+    ]:
+        record = chat("a", "b", chat_template_kwargs=field)
+        assert render(source, record, **flag) == [f"^user:a$\n^assistant:{end}\n"]
+    for name in ("think", "add_generation_prompt"):
+        with pytest.raises(SystemExit, match=f'line 1: .*no setting "{name}"'):
+            render(source, chat("a", "b"), **{name: False})
 
 
 def test_a_quoted_control_token_stays_text(render):

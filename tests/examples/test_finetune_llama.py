@@ -51,6 +51,7 @@ def check_run(args, model, output, tolerance):
         assert error <= 10 * tolerance * update, name
     config = json.loads((args.out / "config.json").read_text())
     assert config["dtype"] == config["torch_dtype"] == "float32"
+    assert hub.read_json(args.out / "generation_config.json")["eos_token_id"] == [2]
     assert read_rows(args, args.out)[0].digest == rows.digest
 
     printed = [float(x) for x in re.findall(r"Held-out loss at step \d+: (.*)", output)]
@@ -79,7 +80,7 @@ def test_a_run_resumes_in_another_layout_and_follows_optax(tmp_path, monkeypatch
         patch.setattr(Rows, "batch", with_ctrl_c)
         with pytest.raises(SystemExit, match="130"):
             finetune_llama.main(arguments(model, f"{flags} --stage 1 --offload"))
-    layout = "--stage 3 --model-axis 2 --microbatches 2 --checkpoint-every 3"
+    layout = f"--stage 3 --model-axis 2 --microbatches 2 --checkpoint-every 3 --model {model}/"
     finetune_llama.main(args := arguments(model, f"{flags} {layout}"))
 
     output = capsys.readouterr().out
@@ -116,6 +117,23 @@ def test_bfloat16_adapters_follow_optax_under_a_budget(model, capsys, monkeypatc
     frozen = sum(x.size for x in before.values() if x.ndim == 2)
     adapters, attention = sum(2 * sum(before[x].shape) for x in changed), 2 * (2 * 24 * 24)
     assert flops == pytest.approx(4 * frozen + 6 * (adapters + attention), rel=0.02)
+
+    flags += f" --adapter-only --checkpoint-dir {args.checkpoint_dir}"
+    with pytest.raises(SystemExit, match="give another --out"):  # It would be applied twice.
+        finetune_llama.main(arguments(model, flags))
+    finetune_llama.main(args := arguments(model, f"{flags} --out {model.parent / 'adapter'}"))
+    config, factors = (
+        hub.read_json(args.out / hub.ADAPTER_CONFIG),
+        load_file(args.out / "adapter_model.safetensors"),
+    )
+    assert (len(factors), {*config["target_modules"]}) == (
+        2 * len(changed),
+        {x.split(".")[-2] for x in changed},
+    )
+    for name in changed:
+        a, b = (factors[f"base_model.model.{name[:-6]}lora_{x}.weight"] for x in "AB")
+        merged = before[name] + config["lora_alpha"] / config["r"] * b @ a
+        np.testing.assert_allclose(merged, after[name], atol=2e-7)
 
 
 def test_a_run_that_diverges_says_so_and_exports_nothing(model, monkeypatch):
@@ -170,6 +188,11 @@ def test_speed_leaves_out_padding_and_the_step_that_compiles():
     kinds = ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA H100 MIG 1g.10gb", "cpu"]
     assert [meter.peak_flops(x, "bfloat16") for x in kinds] == [989e12, 756e12, None, None]
     assert meter.peak_flops(kinds[0], "float32") is None
+
+
+def test_a_tpu_is_known_by_either_name():
+    kinds = {"v4": 275, "v4 lite": 137, "v5e": 197, "v5 lite": 197, "v5p": 459, "v6e": 918}
+    assert {x: meter.peak_flops(f"TPU {x}", "bfloat16") / 1e12 for x in kinds} == kinds
 
 
 def test_a_tpus_temporaries_count_in_the_peak(monkeypatch):
@@ -228,3 +251,11 @@ def test_the_export_has_every_template_and_says_if_it_is_untied(model, tmp_path)
         hub.copy_side_files(model, tmp_path, "float32", tied=False)
     assert (tmp_path / name).read_text() == "tools"
     assert hub.read_json(tmp_path / "config.json")["tie_word_embeddings"] is False
+
+
+def test_the_export_also_stops_at_the_token_that_the_template_taught(model, tmp_path):
+    (model / "chat_template.jinja").write_text(TEMPLATE.replace("eos_token", "bos_token"))
+    (model / (name := "generation_config.json")).write_text('{"eos_token_id": 2, "top_k": 5}')
+    for ends in ((), read_rows(arguments(model, ""), model)[0].ends):
+        hub.copy_side_files(model, tmp_path, "float32", ends=ends)
+    assert hub.read_json(tmp_path / name) == {"eos_token_id": [2, 1], "top_k": 5}

@@ -36,6 +36,13 @@ def test_which_environments_are_clusters(env, joins):
     assert launch.in_cluster(env) is joins
 
 
+@pytest.mark.parametrize(("hosts", "joins"), [("a:1,b:1\n", True), ("a:1\n", False)])
+def test_a_pod_may_list_its_hosts_in_a_file(tmp_path, hosts, joins):
+    (tmp_path / "hosts").write_text(hosts)
+    env = {"TPU_PROCESS_ADDRESSES_PATH": str(tmp_path / "hosts"), "TPU_WORKER_HOSTNAMES": "a"}
+    assert launch.in_cluster(TPU_VM | env) is joins
+
+
 ON_A_POD_HOST = """
 import os, jax, launch
 del os.environ["TPU_SKIP_MDS_QUERY"]  # JAX sets this where it finds no chips.

@@ -43,7 +43,8 @@ class _Family:
 
 
 _BIASED_BY = {"attention_bias": ("q", "k", "v", "o"), "mlp_bias": ("gate", "up", "down")}
-_GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "num_key_value_heads": 4}
+_TIED = "tie_word_embeddings"
+_GEMMA = {"head_dim": 256, _TIED: True, "num_key_value_heads": 4}
 _FAMILIES = {
     "gemma": _Family(defaults=_GEMMA | {"num_key_value_heads": 16}),
     "gemma2": _Family(norms=4, defaults=_GEMMA),
@@ -65,9 +66,16 @@ _FAMILIES = {
     ),
 }
 _FAMILIES |= dict.fromkeys(
-    ["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"], _FAMILIES["qwen2"]
+    ["qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"],
+    dataclasses.replace(_FAMILIES["qwen2"], defaults={"num_key_value_heads": 8}),
 )
-_FAMILIES |= {"qwen3_vl_text": _FAMILIES["qwen3"], "qwen3_vl_moe_text": _FAMILIES["qwen3_moe"]}
+_FAMILIES["qwen3_vl_text"] = _FAMILIES["qwen3"]
+_FAMILIES["qwen3_vl_moe_text"] = dataclasses.replace(
+    _FAMILIES["qwen3_moe"],
+    defaults={"num_key_value_heads": 16, "num_experts_per_tok": 4, _TIED: True},
+)
+# These text models are tied as the whole model's config says, or else as given here.
+_TIED_FROM_OUTSIDE = {"gemma3_text": True, "qwen3_vl_text": False, "qwen3_vl_moe_text": False}
 # A `text_config` may leave out even these sizes, if they have transformers' default values.
 _SIZES = (
     "vocab_size",
@@ -83,7 +91,7 @@ _DEFAULT_SIZES: dict[str, Shape] = {
     "llama": (32_000, 4096, 11_008, 32, 32),
     "mistral": (32_000, 4096, 14_336, 32, 32),
 }
-_INHERITED = "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config"
+_INHERITED = "dtype", "torch_dtype", _TIED, "quantization_config"
 
 
 def is_stack(name: str) -> bool:
@@ -112,12 +120,11 @@ class Config:
         inner: Any = self.values.get("text_config")
         self.is_text_only = isinstance(inner, dict) or "vision_config" in self.values
         if isinstance(inner, dict):
-            sizes = dict(
-                zip(_SIZES, _DEFAULT_SIZES.get(str(inner.get("model_type")), ()), strict=False)
-            )
-            self.values = (
-                sizes | {k: self.values[k] for k in _INHERITED if k in self.values} | inner
-            )
+            outer, kind = self.values, str(inner.get("model_type"))
+            sizes = dict(zip(_SIZES, _DEFAULT_SIZES.get(kind, ()), strict=False))
+            self.values = sizes | {k: outer[k] for k in _INHERITED if k in outer} | inner
+            if outer.get(_TIED) or kind in _TIED_FROM_OUTSIDE:
+                self.values[_TIED] = outer.get(_TIED, _TIED_FROM_OUTSIDE.get(kind))
 
     @property
     def is_known(self) -> bool:
@@ -155,7 +162,7 @@ class Config:
         self.values = family.defaults | self.values
         width, vocabulary = self._size("hidden_size"), self._size("vocab_size")
         shapes: dict[str, Shape] = {"embedding": (vocabulary, width), "norm": (width,)}
-        if not self._flag("tie_word_embeddings"):
+        if not self._flag(_TIED):
             shapes["head"] = (width, vocabulary)
         layers = self._size("num_hidden_layers", most=_MOST_LAYERS)
         shapes |= {STACKED + name: (layers, *x) for name, x in self._layer(family).items()}

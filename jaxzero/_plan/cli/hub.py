@@ -13,7 +13,7 @@ from jaxzero.checkpoint._safetensors import _headers
 
 def is_name(text: str) -> bool:
     """Whether `text` looks like "gpt2" or "01-ai/Yi-6B", and not like a mistyped path."""
-    is_file = text.endswith((".json", ".safetensors", ".bin"))
+    is_file = text.lower().endswith((".json", ".safetensors", ".bin"))
     is_valid = re.fullmatch(r"(\w[\w.-]*/\w|[a-z])[\w.-]*", text, re.ASCII | re.IGNORECASE)
     return bool(is_valid) and not is_file and len(text) < 200
 
@@ -24,6 +24,11 @@ def config_of(name: str) -> Path | None:
             return Path(hub.HfApi().hf_hub_download(name, config.NAME))
         except hub.errors.RemoteEntryNotFoundError:
             return None
+
+
+def is_offline(name: str) -> bool:
+    with _asking(name) as hub:
+        return bool(hub.constants.HF_HUB_OFFLINE)
 
 
 def tensors_of(name: str) -> _headers.Shapes:

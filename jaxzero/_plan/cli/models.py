@@ -125,8 +125,10 @@ def _find(name: str, n: int, dtype: DType | None, needs_decoder: bool) -> ModelS
                 f"{name!r} is neither a file, a folder, a Hub name, nor a count such as 7.5B."
             )
         file = hub.config_of(name)
-        found = config.Config(file, f"The {config.NAME} of {name}") if file else None
-        return either(found, lambda: hub.tensors_of(name))
+        if not (file and hub.is_offline(name)):
+            found = config.Config(file, f"The {config.NAME} of {name}") if file else None
+            return either(found, lambda: hub.tensors_of(name))
+        path = file.parent  # The cache has the model's folder.
     if _folder.holds_steps(path):
         return ModelShapes(_from_checkpoint(path))
     if path.is_dir() and (path / config.NAME).exists():
@@ -134,7 +136,7 @@ def _find(name: str, n: int, dtype: DType | None, needs_decoder: bool) -> ModelS
         return either(
             config.Config(path / config.NAME), lambda: _from_files(path) if has_tensors else {}
         )
-    is_json = path.suffix == ".json" and "index" not in path.name
+    is_json = path.suffix.lower() == ".json" and "index" not in path.name.lower()
     if is_json and "weight_map" not in (found := config.Config(path)).values:
         return either(found, dict)
     return ModelShapes(_from_files(path))

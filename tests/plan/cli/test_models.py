@@ -7,8 +7,10 @@ import threading
 
 import pytest
 from huggingface_hub import constants
+from transformers import AutoConfig
 
 from jaxzero._plan.cli import models
+from jaxzero._plan.cli.decoder import STACKED
 from tests.support.cli import cli, write_config, write_header
 
 pytestmark = pytest.mark.any_jax
@@ -65,6 +67,24 @@ def test_a_config_corrects_its_tensors(tmp_path, capsys, changes, count, note):
     write_header(tmp_path / "model.safetensors", {"embed": (8, 8), "lm_head.weight": (8, 8)})
     assert sum(x.size for x in models.read(str(tmp_path), 2).shapes.values()) == count
     assert note in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"])
+@pytest.mark.parametrize(("outer", "inner"), [(None, None), (None, True), (True, False)])
+def test_what_a_config_leaves_out_is_as_in_transformers(tmp_path, kind, outer, inner):
+    def tying(value):
+        return {} if value is None else {"tie_word_embeddings": value}
+
+    text = {"model_type": f"{kind}_text", "vocab_size": 8, "num_hidden_layers": 1}
+    text |= {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 32}
+    text |= {"num_experts": 8, "moe_intermediate_size": 8} | tying(inner)
+    config = {"model_type": kind, "text_config": text} | tying(outer)
+    (tmp_path / "config.JSON").write_text(json.dumps(config))
+    theirs, ours = AutoConfig.for_model(**config), models.read(str(tmp_path / "config.JSON"), 2)
+    assert ("head" not in ours.shapes) == theirs.tie_word_embeddings
+    keys = ours.shapes[STACKED + "k"].shape[-1] // ours.decoder.head_width
+    assert keys == theirs.text_config.num_key_value_heads
+    assert ours.decoder.experts == getattr(theirs.text_config, "num_experts_per_tok", 0)
 
 
 def test_only_adapters_have_state(tmp_path, capsys):
@@ -133,9 +153,11 @@ def test_any_model_on_the_hub_is_read_without_its_weights(hub):
         models.read("org/model", 2, needs_decoder=True)
 
 
-def test_a_config_on_the_hub_serves_without_safetensors(hub):
+def test_a_config_on_the_hub_serves_without_safetensors_and_then_offline(hub, monkeypatch):
     write_config(hub[0])
-    assert sum(x.size for x in models.read("org/model", 2).shapes.values()) == 8_030_261_248
+    for is_offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        assert sum(x.size for x in models.read("org/model", 2).shapes.values()) == 8_030_261_248
 
 
 def test_a_name_that_cannot_be_read_gets_one_line(hub, capsys, monkeypatch):
