@@ -8,7 +8,7 @@ NEWEST ?= $(or $(shell .ci/newest-python),$(PYTHON))
 CASES ?= not exhaustive
 BENCH = PYTHONPATH=.:examples
 
-.PHONY: demo test lint wheel-test bench bench-peers bench-hosts bench-gpu bench-compile
+.PHONY: demo test lint wheel-test bench bench-peers bench-hosts bench-rounding bench-gpu bench-compile
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/train_lm.py $(ARGS)
@@ -38,6 +38,10 @@ bench-peers: .venv-peers/ready
 
 bench-hosts: .venv-bench/ready .venv-peers/ready
 	$(BENCH) .venv-bench/bin/python -m benchmarks.hosts --torch-python .venv-peers/bin/python --plot docs/hosts.png $(ARGS)
+
+bench-rounding: .venv-bench/ready
+	$(BENCH) .venv-bench/bin/python -m benchmarks.run.rounding gpt --plot docs/rounding-gpt.png
+	$(BENCH) .venv-bench/bin/python -m benchmarks.run.rounding llama --plot docs/rounding-llama.png
 
 bench-gpu: .venv-gpu/ready
 	.venv-gpu/bin/python -m benchmarks.run.one_device $(ARGS)

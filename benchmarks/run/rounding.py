@@ -1,16 +1,18 @@
 """Trains with each `internode_dtype`, and compares the held-out loss with that of exact sums.
 
     gpt      the demo's GPT from five seeds, as 4 replicas, which round each gradient twice
-    llama    the fine-tuning example, with its own arguments, on 2 nodes of one device
+    llama    SmolLM2 learns to continue paragraphs of the same text, on 2 nodes of one device
 
 It needs `examples` on PYTHONPATH.
 """
 
 import argparse
+import json
 import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -50,10 +52,16 @@ def of_gpt(dtype: str | None, steps: int = 2000, seeds: int = 5) -> Curves:
     return curves
 
 
-def of_llama(dtype: str | None, arguments: list[str]) -> Curves:
-    flags = ["--devices-per-node", "1", *(["--internode-dtype", dtype] if dtype else [])]
+def of_llama(dtype: str | None) -> Curves:
+    """The example's own chats would be learned by heart, to a loss too small to compare."""
+    paragraphs = [x for x in dict.fromkeys(read_text(None).split("\n\n")) if 200 < len(x) < 600]
+    pairs = zip(paragraphs[::2], paragraphs[1::2], strict=False)
+    flags = ["--steps", "24", "--batch", "2", "--checkpoint-every", "8", "--devices-per-node", "1"]
+    flags += ["--internode-dtype", dtype] if dtype else []
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "examples/finetune_llama.py", *arguments, *flags, "--out", out]
+        chats = Path(out, "chats.json")
+        chats.write_text(json.dumps([{"prompt": x, "completion": y} for x, y in pairs]))
+        command = [sys.executable, "examples/finetune_llama.py", str(chats), *flags, "--out", out]
         printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     found = re.findall(r"Held-out loss at step (\d+): (\S+)", printed)
     print(dtype, found, file=sys.stderr)
@@ -83,15 +91,13 @@ def plot(results: dict[str, Curves], path: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", choices=["gpt", "llama"])
     parser.add_argument("--plot", metavar="PNG")
-    args, rest = parser.parse_known_args()
+    args = parser.parse_args()
     launch.join()
-    results = {
-        dtype or "exact": of_gpt(dtype) if args.model == "gpt" else of_llama(dtype, rest)
-        for dtype in DTYPES
-    }
+    train = of_gpt if args.model == "gpt" else of_llama
+    results = {dtype or "exact": train(dtype) for dtype in DTYPES}
     print(f"### {args.model}, JAX {jax.__version__}\n\n{table(results)}")
     if args.plot:
         plot(results, args.plot)
