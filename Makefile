@@ -8,7 +8,7 @@ NEWEST ?= $(or $(shell .ci/newest-python),$(PYTHON))
 CASES ?= not exhaustive
 BENCH = PYTHONPATH=.:examples
 
-.PHONY: demo test lint wheel-test bench bench-peers bench-hosts bench-rounding bench-gpu bench-compile
+.PHONY: demo test lint wheel-test check-models bench bench-peers bench-hosts bench-rounding bench-gpu bench-compile
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/train_lm.py $(ARGS)
@@ -23,6 +23,10 @@ lint: $(VENV)/ready
 
 wheel-test: $(VENV)/ready
 	.ci/check-package $(BIN)/python
+
+check-models: .venv-frameworks/ready
+	.venv-frameworks/bin/python -m pytest -q tests/examples/test_frameworks.py
+	$(BENCH) .venv-frameworks/bin/python -m benchmarks.run.other_frameworks $(ARGS)
 
 bench: .venv-bench/ready
 	$(BENCH) .venv-bench/bin/python -m benchmarks.run $(ARGS)
@@ -69,8 +73,9 @@ $(VENV)/ready: pyproject.toml
 
 .venv-bench/ready: PACKAGES = -e ".[examples]"
 .venv-peers/ready: PACKAGES = -e ".[peers]"
+.venv-frameworks/ready: PACKAGES = -e ".[dev,frameworks]"
 .venv-gpu/ready: PACKAGES = -e . "jax[cuda13]" matplotlib
-.venv-bench/ready .venv-peers/ready .venv-gpu/ready: pyproject.toml
+.venv-bench/ready .venv-peers/ready .venv-frameworks/ready .venv-gpu/ready: pyproject.toml
 	$(NEWEST) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q $(PACKAGES)
 	touch $@

@@ -57,7 +57,7 @@ def test_the_package_imports_what_it_declares():
 
 @pytest.mark.parametrize(
     ("folder", "extras"),
-    [("examples", ["examples"]), ("benchmarks", ["examples", "peers"]), ("tests", ["dev"])],
+    [("examples", ["frameworks"]), ("benchmarks", ["frameworks", "peers"]), ("tests", ["dev"])],
 )
 def test_the_rest_imports_only_what_is_declared(folder, extras):
     examples = [*(ROOT / "examples").iterdir(), *(ROOT / "examples" / "short").iterdir()]
