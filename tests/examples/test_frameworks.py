@@ -63,7 +63,7 @@ def test_the_pages_keras_model_is_trained_with_new_masks():
     metrics = page["step"](page["params"], page["state"], page["tokens"], model_state=page["rest"])[
         2
     ]
-    assert float(metrics.loss) == pytest.approx(float(loss), abs=1e-6)
+    assert float(metrics.loss) == pytest.approx(float(loss), rel=1e-6)
     assert (np.asarray(rest) != first).any()
 
 
