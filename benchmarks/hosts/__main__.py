@@ -29,10 +29,14 @@ def measured(count: int, python: str, module: str, each: int) -> Results:
 
 
 def require_same_training(results: Results) -> None:
-    """Adam's first steps follow the sign of a gradient, so rounding leaves a few apart."""
+    """Adam's first steps follow a gradient's sign, which rounding flips where it is small.
+
+    So jaxzero's rows are compared by Adam's mean of the gradients, and only the peers' by weights.
+    """
     exact = {1: results["jaxzero, flat"], 4: results["jaxzero, flat, 4 microbatches"]}
     for name, x in results.items():
-        if "moved" in x and np.corrcoef(x["moved"], exact[x["microbatches"]]["moved"])[0, 1] < 0.6:
+        key, least = ("moment", 0.95) if "moment" in x else ("moved", 0.6)
+        if key in x and np.corrcoef(x[key], exact[x["microbatches"]][key])[0, 1] < least:
             sys.exit(f"{name} has trained something else.")
 
 

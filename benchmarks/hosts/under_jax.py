@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import launch
 import numpy as np
+import optax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
@@ -64,8 +65,14 @@ def of_llama(is_hybrid: bool, microbatches: int, settings: dict[str, Any] | None
     rows = jax.device_put(rows, peers.on(mesh, P(mesh.axis_names)))
     run = warmed(training.step, held := list(training.start(params)), rows)
     head = multihost_utils.process_allgather(training.plain(held[0])["head"], tiled=True)
-    planned = settings and training.step.plan(*held, rows).internode_bytes
-    return run, {"moved": workload.moved(head), "microbatches": microbatches, "planned": planned}
+    facts = {"moved": workload.moved(head), "microbatches": microbatches}
+    if settings:
+        moment = multihost_utils.process_allgather(
+            optax.tree.get(held[1], "mu")["head"], tiled=True
+        )
+        facts["moment"] = moment.ravel()[::101].tolist()
+        facts["planned"] = training.step.plan(*held, rows).internode_bytes
+    return run, facts
 
 
 def of_another_model(settings: dict[str, Any]) -> Prepared:
