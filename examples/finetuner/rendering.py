@@ -51,6 +51,8 @@ class Renderer:
         controls = [token.content for token in added if token.special and token.content[1:]]
         self.control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         self.variables = variables or {}
+        taken = {"messages", *inspect.signature(self.tokenizer.apply_chat_template).parameters}
+        self.settings = {*re.findall(r"\w+", str(self.tokenizer.chat_template))} - taken
 
     def __call__(self, chat: Chat) -> list[Sequence]:
         """Returns sequences that mark each answer once, after the prompt it is generated from.
@@ -78,8 +80,7 @@ class Renderer:
 
     def _require_read(self, variables: Fields) -> None:
         for name in variables:
-            taken = {"messages", *inspect.signature(self.tokenizer.apply_chat_template).parameters}
-            if name in taken or name not in re.findall(r"\w+", str(self.tokenizer.chat_template)):
+            if name not in self.settings:
                 raise ValueError(
                     f'the chat template has no setting "{name}". Remove it from {VARIABLES}.'
                 )

@@ -196,11 +196,7 @@ def sum_replicas(
     group: Group, shards: Arrays, shardings: Shardings, overlap: Overlap = NO_OVERLAP
 ) -> Results:
     """Sums shards of gradients over the replica axes. The results are at least float32."""
-    backend, out = backend_of(group), dict(shards)
-    for bucket in collectives.sum_replicas(group, shards, shardings, overlap):
-        with _named(bucket, UNNAMED):
-            sums = _reduce_bucket(backend, bucket, [out[key] for key in bucket.keys], overlap)
-        out.update(zip(bucket.keys, sums, strict=True))
+    out = send(group, collectives.sum_replicas(group, shards, shardings, overlap), shards, overlap)
     return {k: _with_zero_padding(group, at_least_float32(x), shardings[k]) for k, x in out.items()}
 
 
@@ -210,13 +206,15 @@ def all_reduce(group: Group, arrays: Arrays, axes: Axes, combine: Combine = "sum
     return {key: x.astype(arrays[key].dtype) for key, x in totals.items()}
 
 
-def send(group: Group, buckets: Sequence[Collective], arrays: Arrays) -> Results:
+def send(
+    group: Group, buckets: Sequence[Collective], arrays: Arrays, overlap: Overlap = NO_OVERLAP
+) -> Results:
     """Runs the all-reduces or all-gathers of these records. Other arrays come back unchanged."""
     backend, out = backend_of(group), dict(arrays)
     for bucket in buckets:
         run: Any = {"all-gather": _gather_bucket, "all-reduce": _reduce_bucket}[bucket.kind]
         with _named(bucket, UNNAMED):
-            results = run(backend, bucket, [out[key] for key in bucket.keys])
+            results = run(backend, bucket, [out[key] for key in bucket.keys], overlap=overlap)
         out.update(zip(bucket.keys, results, strict=True))
     return out
 

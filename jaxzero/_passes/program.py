@@ -16,13 +16,14 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax.extend.core import Primitive
 
 from jaxzero._comm.backends import backend_of, bucket_limits, carried_fraction
 from jaxzero._comm.buckets import BucketLimits
 from jaxzero._ir.analysis import every_op, prune
 from jaxzero._ir.dataflow import fixed_point, varying
-from jaxzero._ir.graph import Block, Op, Origin, Value
+from jaxzero._ir.graph import Block, Op, Origin, Value, constant, like
 from jaxzero._ir.primitives import ELEMENTWISE, SIDE_BY_SIDE
 from jaxzero._ir.rewrite import Scan, makers, renamed, rewrite, take_needed
 from jaxzero._sharding.group import Group
@@ -217,6 +218,10 @@ def added(
     return Op(primitive, params, list(inputs), list(outputs), origin)
 
 
+def new_mark() -> Op:
+    return added(MARK, [], [like(constant(np.float32(0)))])
+
+
 def in_scope(op: Op, name: str) -> Op:
     """Returns `op` inside one more `named_scope`. The new operation assigns the same values."""
     bodies = [Block(x.arguments, [in_scope(y, name) for y in x.ops], x.results) for x in op.blocks]
@@ -240,6 +245,11 @@ def is_filled(value: Value, differing: Collection[Value], depth: int = 8) -> boo
 def is_movable(op: Op, collective: Primitive) -> bool:
     """Whether `op` is a `collective` that no pass has pinned to a position."""
     return op.primitive is collective and not op.params.get("is_pinned")
+
+
+def is_sent(group: Group, op: Op) -> bool:
+    """Whether `op` is a reduce-scatter of terms, and no slice of what the compiler has summed."""
+    return op.primitive is REDUCE_SCATTER and (group.mapped or op.inputs[0].is_partial)
 
 
 def is_on_demand(op: Op) -> bool:

@@ -19,18 +19,15 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from jaxzero._comm.backends import PACKED_LIMITS, carried_fraction
 from jaxzero._ir.analysis import every_op
-from jaxzero._ir.graph import Block, Op, Value, constant, like
+from jaxzero._ir.graph import Block, Op, Value, like
 from jaxzero._ir.rewrite import Scan
 from jaxzero._passes.overlap.pipeline import pipelined, stacked_results
 from jaxzero._passes.program import (
     AFTER,
     BACKWARD,
     GATHER_ACROSS,
-    MARK,
     SUM_ACROSS,
     Program,
     added,
@@ -38,6 +35,7 @@ from jaxzero._passes.program import (
     gathers_of_slices,
     is_movable,
     is_on_demand,
+    new_mark,
 )
 from jaxzero._passes.records import records_of
 
@@ -133,11 +131,12 @@ def _sums_in_buckets(ops: Sequence[Op], most: int, overlaps: bool) -> Iterator[O
 
 def _packed(bucket: list[Op], inputs: list[Value], overlaps: bool) -> Iterator[Op]:
     """Yields one operation for all of `bucket`. If it `overlaps`, it stays in flight until here."""
-    marks = [like(constant(np.float32(0)))] * overlaps
-    yield from (added(MARK, [], [mark]) for mark in marks)
+    if overlaps:
+        yield (mark := new_mark())
+        inputs = inputs + mark.outputs
     params = bucket[0].params | {"is_pinned": True, "is_packed": overlaps}
     outputs = [op.outputs[0] for op in bucket]
-    yield dataclasses.replace(bucket[0], params=params, inputs=inputs + marks, outputs=outputs)
+    yield dataclasses.replace(bucket[0], params=params, inputs=inputs, outputs=outputs)
 
 
 def _positions(ops: Sequence[Op]) -> dict[Op, int]:

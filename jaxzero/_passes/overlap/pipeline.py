@@ -34,7 +34,6 @@ from jaxzero._passes.program import (
     ALL_GATHER,
     FILL,
     GET_LAYER,
-    MARK,
     REDUCE_SCATTER,
     SET_LAYER,
     Program,
@@ -43,6 +42,8 @@ from jaxzero._passes.program import (
     gathers_of_slices,
     is_movable,
     is_on_demand,
+    is_sent,
+    new_mark,
 )
 from jaxzero._passes.shard.accumulate import carry_stack
 from jaxzero._sharding.group import Group
@@ -112,7 +113,7 @@ def _stacked_reductions(group: Group, scan: Op) -> list[Op]:
     (body,), stacked = scan.blocks, stacked_results(scan)
     made = makers(op for op in body.ops if op.primitive is not ALL_GATHER and not is_on_demand(op))
     reductions = (op for op in body.ops if is_movable(op, REDUCE_SCATTER))
-    sent = (op for op in reductions if group.mapped or op.inputs[0].is_partial)
+    sent = (op for op in reductions if is_sent(group, op))
     return [op for op in sent if op.outputs[0] in stacked and op.inputs[0] in made]
 
 
@@ -190,11 +191,11 @@ def _overlapped(
     sum is two transfers, and the first mark parts them. It then stands two thirds of the way in,
     because XLA puts off the matmuls that the mark's activation does not need.
     """
-    marks, thirds = [], 2 if near.params.get("with_replicas") else 1
+    marks, thirds = list[Value](), 2 if near.params.get("with_replicas") else 1
     for fraction in (window[0] + thirds * (window[1] - window[0]) / 3, window[1]):
-        marks.append(like(constant(np.float32(0))))
         position = _position(scan.ops, fraction)
-        scan.ops.insert(position, added(MARK, [], marks[-1:]))
+        scan.ops.insert(position, mark := new_mark())
+        marks += mark.outputs
     scan.ops.insert(position + 1, _pinned(near, inputs + marks, outputs, is_packed=True))
     return outputs
 

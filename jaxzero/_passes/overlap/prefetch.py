@@ -21,21 +21,18 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from jaxzero._comm.backends import carried_fraction
-from jaxzero._ir.graph import Block, Op, Value, constant, like
+from jaxzero._ir.graph import Block, Op, Value
 from jaxzero._ir.primitives import LOOPS
 from jaxzero._passes.program import (
-    MARK,
     REDUCE_SCATTER,
     Program,
-    added,
     arranged,
     earliest_positions,
     is_compute,
     is_movable,
     is_on_demand,
+    new_mark,
 )
 
 # This is about two layers of a large model, which leaves XLA room to order the transfers.
@@ -98,8 +95,8 @@ def _reduce_later(ops: Iterable[Op], window: int) -> Iterator[Op]:
     in_flight = collections.deque[Op]()
 
     def finish_first() -> list[Op]:
-        op, mark = in_flight.popleft(), like(constant(np.float32(0)))
-        return [added(MARK, [], [mark]), dataclasses.replace(op, inputs=[*op.inputs, mark])]
+        op, mark = in_flight.popleft(), new_mark()
+        return [mark, dataclasses.replace(op, inputs=op.inputs + mark.outputs)]
 
     for op in ops:
         if is_movable(op, REDUCE_SCATTER):

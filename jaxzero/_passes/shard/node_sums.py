@@ -27,16 +27,15 @@ from jaxzero._passes.program import (
     AFTER,
     CAST,
     GET_LAYER,
-    REDUCE_SCATTER,
     SET_LAYER,
     SUM_ACROSS,
     Program,
     added,
     arranged,
+    is_sent,
 )
 from jaxzero._passes.records import sharding_of
 from jaxzero._sharding.dtypes import at_least_float32_dtype
-from jaxzero._sharding.group import Group
 
 
 def sum_by_node(program: Program) -> Program:
@@ -53,7 +52,7 @@ def sum_by_node(program: Program) -> Program:
             scan = Scan(op)
             scan.ops = [y for x in scan.ops for y in split(x, False)]
             return [scan.assembled()]
-        if not _is_sent(group, op) or sharding_of(op.outputs[0]).is_by_node:
+        if not is_sent(group, op) or sharding_of(op.outputs[0]).is_by_node:
             return [op]
         (term,), (total,) = op.inputs, op.outputs
         inside = by_node(group, sharding_of(total))
@@ -68,11 +67,6 @@ def sum_by_node(program: Program) -> Program:
 
     ops = [x for op in block.ops for x in split(op)]
     return program._replace(block=Block(block.arguments, ops, block.results))
-
-
-def _is_sent(group: Group, op: Op) -> bool:
-    """Whether `op` is a reduce-scatter of terms, and no slice of what the compiler has summed."""
-    return op.primitive is REDUCE_SCATTER and (group.mapped or op.inputs[0].is_partial)
 
 
 def _keep_by_node(program: Program) -> None:
@@ -93,7 +87,7 @@ def _keep_by_node(program: Program) -> None:
                 found.append(stacked[x])
             elif op.primitive is CAST or (op.task and op.task.padding is None):
                 found += [y for y in op.inputs if y.splits]
-            elif not _is_sent(group, op):
+            elif not is_sent(group, op):
                 return []
         return found
 
