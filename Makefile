@@ -57,6 +57,7 @@ bench-compile: .venv-gpu/ready .venv-bench/ready
 	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only optimizer=muon layers=scanned stage=3
 	.venv-gpu/bin/python -m benchmarks.compile llama h100-8 --only step=offload layers=scanned layers=70b mesh=8 stage=3
 	.venv-gpu/bin/python -m benchmarks.compile.budget --plot docs/budget.png
+	.venv-gpu/bin/python -m benchmarks.compile.sequence
 	.venv-gpu/bin/python -m benchmarks.compile.nodes
 	.venv-gpu/bin/python -m benchmarks.compile.published
 	.venv-gpu/bin/python -m benchmarks.compile.plan

@@ -61,7 +61,10 @@ def compiled(
 ) -> Result:
     shape = (sequences * mesh.size, tokens + 1)
     rows = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=peers.on(mesh, P("data")))
-    program = training.step.lower(*training.abstract, rows).compile(flags)
+    return result_of(training.step.lower(*training.abstract, rows).compile(flags), mesh)
+
+
+def result_of(program: Any, mesh: Mesh) -> Result:
     module = hlo.Module(program.as_text(), mesh.size)
     to_host = module.host_traffic()[False, True]
     return Result(memory_of(program)["peak_bytes"], to_host, estimate(module))

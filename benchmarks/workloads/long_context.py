@@ -35,17 +35,19 @@ KEEP = {
 }
 
 
-def kernel(mesh: Mesh) -> Attend:
+def kernel(mesh: Mesh, by_heads: bool = False) -> Attend:
     """Returns a stand-in for flash attention. It compiles for a GPU, but must not be run.
 
     cuDNN's own cannot be compiled without a driver, so this borrows the name of another handler.
+    Each device takes some of the rows, or for a split sequence some of the heads.
     """
+    spec = P(*[None] * 2 * by_heads, llama.data_axes(mesh))
 
     def call(results: Callable[..., Any], *operands: jax.Array) -> Any:
         def on_device(*own: jax.Array) -> Any:
             return jax.ffi.ffi_call(KERNEL, results(*own))(*own)
 
-        specs = dict.fromkeys(["in_specs", "out_specs"], P(llama.data_axes(mesh)))
+        specs = dict.fromkeys(["in_specs", "out_specs"], spec)
         return jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(*operands)
 
     def with_residuals(*qkv: jax.Array) -> tuple[jax.Array, Any]:

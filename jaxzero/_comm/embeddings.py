@@ -18,14 +18,13 @@ from jax.sharding import PartitionSpec as P
 
 from jaxzero._comm.collectives import Collective, Member
 from jaxzero._comm.levels import CollectiveKind
-from jaxzero._comm.operations import rows_spec
 from jaxzero._comm.routes import sum_dtype
 from jaxzero._sharding.compat import vary
 from jaxzero._sharding.dtypes import as_bits, at_least_float32, from_bits
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.mapping import run_mapped
 from jaxzero._sharding.shard import take_shard
-from jaxzero._sharding.sharding import Sharding
+from jaxzero._sharding.sharding import Sharding, Splits, spec_of
 
 
 def take_rows(
@@ -35,14 +34,15 @@ def take_rows(
     tokens: jax.Array,
     mode: lax.GatherScatterMode,
     fill_value: Any,
+    own: Splits,
 ) -> jax.Array:
-    """Looks up each device's own `tokens`. `mode` and `fill_value` are those of `lax.gather`."""
+    """Looks up each device's `own` part of `tokens`. `mode` and `fill_value` are `lax.gather`'s."""
     *by_model, zero = table.splits
 
     def on_device(shard: jax.Array, tokens: jax.Array) -> jax.Array:
         clipped = tokens.reshape(-1).clip(0, table.shape[0] - 1)
-        own = _in_shard(table, _gathered(caller, table, clipped))
-        rows = shard.at[own].get(mode="fill", fill_value=0)
+        held = _in_shard(table, _gathered(caller, table, clipped))
+        rows = shard.at[held].get(mode="fill", fill_value=0)
         if zero.dim == 0:  # One device has each row, and the others add zeros.
             rows = lax.psum_scatter(rows, zero.axes, tiled=True)
         else:  # Each device has some columns of every row.
@@ -56,14 +56,15 @@ def take_rows(
         return jnp.where((tokens >= 0) & (tokens < table.shape[0]), rows, fill)
 
     columns = tuple(axis for split in by_model if split.dim for axis in split.axes)
-    out_spec = P(caller.context.data_axes, *[None] * (tokens.ndim - 2), columns or None)
+    spec = spec_of(own)
+    out_spec = P(*spec, *[None] * (tokens.ndim - 1 - len(spec)), columns or None)
     arguments = jnp.asarray(shard), _signed(tokens)
-    return run_mapped(caller, on_device, arguments, (table.spec, rows_spec(caller, 0)), out_spec)
+    return run_mapped(caller, on_device, arguments, (table.spec, spec), out_spec)
 
 
 def take_rows_records(caller: Group, table: Sharding, rows: Any) -> list[Collective]:
     """What `take_rows` sends over ZeRO's axes, for a result of the size and dtype of `rows`."""
-    zero, count = table.splits[-1], _gathered_rows(caller, table, rows, not caller.mapped)
+    zero, count = table.splits[-1], _gathered_rows(caller, table, rows)
     kind: CollectiveKind = "all-to-all" if zero.dim else "reduce-scatter"
     member = Member(0, (count, table.shard_shape[1]), zero.at(0))
     return [Collective(kind, zero.axes, zero.n, (member,), rows.dtype)]
@@ -75,12 +76,12 @@ def sum_rows(
     tokens: jax.Array,
     rows: jax.Array,
     mode: lax.GatherScatterMode,
-    row_dims: Sequence[int | None],
+    own: Sequence[Splits],
 ) -> jax.Array:
     """Returns shards of a table of zeros to which all devices have added `rows` at `tokens`.
 
-    `row_dims` are the dimensions of `tokens` and `rows` that are split over the data axes. They are
-    None in a mapped function. `mode` is that of `lax.scatter_add`.
+    `own` says how the data axes split `tokens` and `rows`, unless the caller is a mapped function.
+    `mode` is that of `lax.scatter_add`.
     """
     length, width = table.shape
 
@@ -95,22 +96,19 @@ def sum_rows(
         return total.astype(sum_dtype(caller, rows.dtype))
 
     arguments = _signed(tokens), jnp.asarray(rows)
-    in_specs = tuple(rows_spec(caller, dim) for dim in row_dims)
-    return run_mapped(caller, on_device, arguments, in_specs, table.spec)
+    return run_mapped(caller, on_device, arguments, tuple(map(spec_of, own)), table.spec)
 
 
-def sum_rows_records(
-    caller: Group, table: Sharding, rows: Any, row_dims: Sequence[int | None]
-) -> list[Collective]:
+def sum_rows_records(caller: Group, table: Sharding, rows: Any) -> list[Collective]:
     """What `sum_rows` sends, for an operand of the size and dtype of `rows`."""
-    zero, count = table.splits[-1], _gathered_rows(caller, table, rows, row_dims[1] is not None)
+    zero, count = table.splits[-1], _gathered_rows(caller, table, rows)
     member = Member(0, (count, table.shape[1]), zero.at(0))
     return [Collective("all-gather", zero.axes, zero.n, (member,), rows.dtype)]
 
 
-def _gathered_rows(caller: Group, table: Sharding, rows: Any, is_whole_batch: bool) -> int:
+def _gathered_rows(caller: Group, table: Sharding, rows: Any) -> int:
     """The number of rows that the devices which share a table have between them."""
-    own = rows.size // table.shape[1] // (caller.workers if is_whole_batch else 1)
+    own = rows.size // table.shape[1] // (1 if caller.mapped else caller.workers)
     return own * table.splits[-1].n
 
 

@@ -236,11 +236,6 @@ def filled(caller: Group, scalar: Any, sharding: Sharding) -> jax.Array:
     return run_mapped(caller, on_device, (jnp.asarray(scalar),), (P(),), sharding.spec)
 
 
-def rows_spec(group: Group, dim: int | None) -> P:
-    """The spec of an array whose dimension `dim`, if any, is split over the data axes."""
-    return P() if dim is None else P(*[None] * dim, group.context.data_axes)
-
-
 def _is_unsummed(sharding: Sharding) -> bool:
     return bool(sharding.zero and sharding.zero.unsummed)
 

@@ -35,7 +35,7 @@ class Value:
         is_partial: Whether it is a sum that has yet to be taken. Each device along the data axes
             holds one term. The terms are stacked on an extra dimension, which `shape` leaves out.
         splits: In a model, how it is sharded if each device holds only a shard.
-        rows: The dimension that is thought to hold the rows of the batch.
+        rows: How the data axes are thought to split it, which is along the rows of the batch.
         name: The parameter's name, if it is a shard, a gathered copy or a reduced gradient of one.
     """
 
@@ -47,7 +47,7 @@ class Value:
     aval: Any = dataclasses.field(default=None, repr=False)
     is_partial: bool = False
     splits: Splits = ()
-    rows: int | None = None
+    rows: Splits = ()
     name: str = ""
 
     @property
@@ -90,8 +90,8 @@ class Op:
         blocks: The bodies of a `cond`, a `while`, a `scan` or a `REMAT`.
         effectful: Whether JAX lists an effect for it, so that it must run even if it is unused.
         calls_host: Whether it is a callback to Python, or holds one.
-        row_dims: If set, each device runs the operation on its own rows of the batch. For each
-            operand, this gives the dimension that holds the rows, or None if it has none.
+        rows: If set, each device runs the operation on its own rows of the batch, and this says how
+            each operand is split.
         task: If set, the operation runs on shards, as this `Task` of the partitioner describes.
     """
 
@@ -103,7 +103,7 @@ class Op:
     blocks: list["Block"] = dataclasses.field(default_factory=list)
     effectful: bool = False
     calls_host: bool = False
-    row_dims: Sequence[int | None] = ()
+    rows: Sequence[Splits] = ()
     task: Any = None
 
     def __post_init__(self) -> None:

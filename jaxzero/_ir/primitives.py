@@ -54,6 +54,7 @@ CUSTOM_VJPS = Trait()  # That rule may be for the backward pass only.
 # that it was traced with. A microbatch then treats it as a kernel.
 OPAQUE = Trait()
 KERNELS = Trait()  # It runs code that JAX cannot see.
+CUDNN_ATTENTION = Trait()  # It is the forward or the backward pass of that kernel.
 CALLBACKS = Trait()  # It calls the host for an effect.
 UNREPEATABLE = Trait()  # It declares no effect, but a second run may give another result.
 SIDE_BY_SIDE = Trait()  # Each of its outputs stands for the operand at the same position.
@@ -260,12 +261,15 @@ declare(
     """
     custom_call custom_fusion custom_jvp_call custom_linear_solve custom_partitioning
     custom_vjp_call custom_vmap_call ffi_call pallas_call
-    dot_product_attention_fwd dot_product_attention_fwd_wrapper
-    dot_product_attention_bwd dot_product_attention_bwd_wrapper
+    dot_product_attention_fwd dot_product_attention_bwd
     dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper
     dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper
     """,
     PRICED_AS_ATTENTION,
+)
+declare(
+    "dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper",
+    *(CUDNN_ATTENTION, PRICED_AS_ATTENTION),
 )
 
 # jaxzero's own operations, which `_passes/program.py` describes.

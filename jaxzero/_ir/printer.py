@@ -39,8 +39,8 @@ def _lines(block: Block, names: dict[Value, str]) -> list[str]:
 
     header, lines = f"({defined(block.arguments)}) {{", []
     for op in block.ops:
-        pairs = zip(op.inputs, op.row_dims or [None] * len(op.inputs), strict=True)
-        operands = [name(x) if dim is None else f"{name(x)}@{dim}" for x, dim in pairs]
+        pairs = zip(op.inputs, op.rows or [()] * len(op.inputs), strict=True)
+        operands = [name(x) + "".join(f"@{split.dim}" for split in rows) for x, rows in pairs]
         lines.append(" ".join([defined(op.outputs), "=", op.name, *operands]))
         if op.name in ("all_gather", "reduce_scatter") and any(x.name for x in op.outputs):
             lines[-1] += f"  # {', '.join(x.name for x in op.outputs)}"

@@ -5,6 +5,7 @@ derivative rules need no care. The passes in `PASSES` then rewrite that program,
 A pass reuses the values of the program that it is given, so that program must not be used again.
 
     loss/       works on the loss before it is differentiated, and so is not in `PASSES`
+    sequence/   keeps a split sequence split. It runs once, ahead of `PASSES`
     memory/     trades time for memory
     shard/      puts weights and gradients on shards, and adds the collectives
     overlap/    groups and moves those collectives

@@ -28,8 +28,9 @@ from jaxzero._ir.graph import Op, Value
 from jaxzero._ir.primitives import ELEMENTWISE, MATMULS, PRICED_AS_ATTENTION, RESHAPES
 from jaxzero._passes.program import ADD_LAYER, GET_LAYER, SET_LAYER, Program
 from jaxzero._passes.records import records_of
-from jaxzero._passes.rows import batch_rows, find_rows
+from jaxzero._passes.rows import Rows, sequence_axes, spread
 from jaxzero._sharding.group import Group
+from jaxzero._sharding.sharding import Split
 
 _CACHED = 0.7  # The time of a byte that is in a cache, as a kernel sees it on a CPU.
 
@@ -38,7 +39,7 @@ class Costs:
     """The sizes and times of the values and operations of `program`.
 
     Attributes:
-        rows: For a value that is split over the data axes, the dimension with the batch's rows.
+        rows: How the data axes split each value.
         model_dims: The pairs of a value and a dimension that a model axis is likely to split.
         parts: For a value that is likely to be split, the number of its parts over all axes.
     """
@@ -50,20 +51,30 @@ class Costs:
         shapes = [x.shape for x in program.weights]
         self._weight_shapes = {tuple(sorted(x)) for shape in shapes for x in (shape, shape[1:])}
 
-        self.rows = batch_rows(block, group)
+        self.rows, self._sequence = Rows(block, group.workers), sequence_axes(block)
         # An array that is not from the batch, such as zeros, is split like others of its shape.
-        by_shape = {x.shape: dim for x, dim in self.rows.items() if x.shape not in shapes}
+        by_shape = {x.shape: rows for x, rows in self.rows.items() if x.shape not in shapes}
         values = (x for op in every_op(block) for x in op.outputs if not (x.is_partial or x.name))
-        self.rows = {x: by_shape[x.shape] for x in values if x.shape in by_shape} | self.rows
+        self.rows |= {x: by_shape[x.shape] for x in values if x.shape in by_shape} | self.rows
 
-        self.parts = dict.fromkeys(self.rows, group.workers)
+        self.parts = {x: self.rows.parts(x) for x in self.rows}
         self.model_dims: set[tuple[Value, int]] = set()
-        pairs = list(zip(block.arguments, program.weights, strict=False))
-        for axes, n in sorted({(s.axes, s.n) for _, x in pairs for s in x.model.splits}):
-            given = {x: s.dim for x, each in pairs for s in each.model.splits if s.axes == axes}
-            dims = find_rows(block, given, axes, n)  # A weight's split spreads as the rows' does.
-            self.parts |= {x: self.parts.get(x, 1) * n for x in dims}
-            self.model_dims.update(dims.items())
+        pairs = zip(block.arguments, program.weights, strict=False)
+        # A weight's split spreads as the rows' does.
+        for x, splits in spread(block, {x: each.model.splits for x, each in pairs}).items():
+            self.parts[x] = self.parts.get(x, 1) * math.prod(split.n for split in splits)
+            self.model_dims.update((x, split.dim) for split in splits)
+
+    def tokens(self, x: Value) -> list[Split]:
+        """The splits of `x` along the tokens of a sequence."""
+        return [split for split in self.rows.get(x, ()) if self._sequence & set(split.axes)]
+
+    def resplits_tokens(self, op: Op) -> bool:
+        """Whether `op` is a constraint that trades a split of the tokens, as for one of heads."""
+        if op.name != "sharding_constraint":
+            return False
+        before, after = map(self.tokens, op.inputs + op.outputs)
+        return bool(before) and before != after
 
     def nbytes(self, x: Value) -> int:
         """Returns the bytes of `x` in one device's memory."""

@@ -52,8 +52,7 @@ def records_of(group: Group, op: Op) -> list[Collective]:
     if op.primitive is TAKE_ROWS:
         return embeddings.take_rows_records(group, sharding_of(op.inputs[0]), op.outputs[0])
     if op.primitive is SUM_ROWS:
-        table, row_dims = sharding_of(op.outputs[0]), op.params["row_dims"]
-        return embeddings.sum_rows_records(group, table, op.inputs[1], row_dims)
+        return embeddings.sum_rows_records(group, sharding_of(op.outputs[0]), op.inputs[1])
     return []
 
 

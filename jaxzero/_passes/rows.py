@@ -1,44 +1,83 @@
-"""Guesses the dimension along which each value holds the rows of the batch.
+"""Guesses how the data axes split each value, which is usually along the rows of the batch.
+
+A long sequence is split along its tokens, and those then count as its *rows*. Some data axes may
+also split the sequences and others their tokens, so a value can have two splits.
 
 The guess starts at the batch, and follows each operation's factors (see `_ir.factors`). Where there
 are none, as for a custom kernel, it goes by the lengths of the dimensions. A wrong guess costs a
 reshard, and never changes a result.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
+from jaxzero._ir.analysis import every_op
 from jaxzero._ir.cuts import factor_for, factors_of, site_of
 from jaxzero._ir.dataflow import Forward
 from jaxzero._ir.factors import Dim
 from jaxzero._ir.graph import Block, Op, Value
 from jaxzero._ir.primitives import ELEMENTWISE, RULES, SIDE_BY_SIDE
-from jaxzero._sharding.group import Group
-from jaxzero._sharding.sharding import names_in
+from jaxzero._sharding.sharding import Sharding, Splits, names_in
 from jaxzero._sharding.types import Axes
 
-Rows = dict[Value, int]
 
+class Rows(dict[Value, Splits]):
+    """The splits of each value of `block` that has any, over data axes of `n` devices in all.
 
-def find_rows(block: Block, given: Mapping[Value, int], axes: Axes, n: int) -> Rows:
-    """Returns the dimension that holds each value's rows, starting from the `given` values.
-
-    A value is left out unless the `n` devices along the mesh `axes` can split its rows evenly.
+    They start from the `rows` of its arguments, and of the constraints that `sequence` has added.
     """
-    rows = {x: dim for x, dim in given.items() if _divides(x, dim, n)}
-    _RowFinder(rows, axes, n).visit(block)
-    return rows
+
+    def __init__(self, block: Block, n: int) -> None:
+        pinned = (op.outputs[0] for op in every_op(block) if op.name == "sharding_constraint")
+        given = {x: x.rows for x in (*block.arguments, *block.captures, *pinned) if x.rows}
+        super().__init__(spread(block, given))
+        self._n = n
+
+    def parts(self, x: Value, dim: Dim = None) -> int:
+        """The number of devices that share `x`, or only its dimension `dim`."""
+        return math.prod(split.n for split in self.get(x, ()) if dim in (None, split.dim))
+
+    def summed_by(self, op: Op) -> list[Splits] | None:
+        """If `op` sums over all of the rows, returns how each operand is split along the sum."""
+        if op.name in ELEMENTWISE:
+            return None
+        held = [{split.at(0): split.dim for split in self.get(x, ())} for x in op.inputs]
+        splits = sorted({split for each in held for split in each})
+        if not splits or math.prod(split.n for split in splits) != self._n:
+            return None
+        found: list[Splits] = [()] * len(held)
+        for split in splits:
+            if (dims := summed_dims(op, [each.get(split) for each in held])) is None:
+                return None
+            pairs = zip(found, dims, strict=True)
+            found = [old if dim is None else (*old, split.at(dim)) for old, dim in pairs]
+        shardings = map(Sharding, (x.shape for x in op.inputs), found)
+        return None if any(x.is_padded for x in shardings) else found
 
 
-def batch_rows(block: Block, group: Group) -> Rows:
-    """`find_rows` over the data axes, from the arrays that are marked as the batch."""
-    given = {x: x.rows for x in (*block.arguments, *block.captures) if x.rows is not None}
-    return find_rows(block, given, group.context.data_axes, group.workers)
+def spread(block: Block, given: Mapping[Value, Splits]) -> dict[Value, Splits]:
+    """Returns the splits of the values of `block`, if those that are `given` have these."""
+    found: dict[Value, Splits] = {}
+    for split in sorted({split.at(0) for splits in given.values() for split in splits}):
+        dims = {x: own.dim for x, splits in given.items() for own in splits if own.at(0) == split}
+        for x, dim in find_rows(block, dims, split.axes, split.n).items():
+            found[x] = (*found.get(x, ()), split.at(dim))
+    return found
 
 
-def summed_rows(op: Op, rows: Rows) -> Sequence[Dim] | None:
-    """If `op` sums over the rows, returns the dimension of each operand that the sum runs along."""
-    dims = [rows.get(x) for x in op.inputs]
-    if op.name in ELEMENTWISE or all(dim is None for dim in dims):
+def find_rows(block: Block, given: Mapping[Value, int], axes: Axes, n: int) -> dict[Value, int]:
+    """Follows one split, over the `n` devices along `axes`. Returns the dimension that it cuts.
+
+    A value is left out unless the devices can split its rows evenly.
+    """
+    finder = _RowFinder({x: dim for x, dim in given.items() if _divides(x, dim, n)}, axes, n)
+    finder.visit(block)
+    return finder.facts
+
+
+def summed_dims(op: Op, dims: Sequence[Dim]) -> Sequence[Dim] | None:
+    """If `op` sums along these `dims` of its operands, returns where every operand has that sum."""
+    if all(dim is None for dim in dims):
         return None
     sums = (x for x in factors_of(op) if x.combine == "sum" and x.keeps(dims))
     return next((x.in_dims for x in sums), None)
@@ -49,19 +88,21 @@ def _divides(value: Value, dim: int, n: int) -> bool:
 
 
 class _RowFinder(Forward[int]):
-    def __init__(self, rows: Rows, axes: Axes, n: int) -> None:
-        super().__init__(rows)
-        self._axes, self._n = axes, n
+    def __init__(self, given: dict[Value, int], axes: Axes, n: int) -> None:
+        super().__init__(given.copy())
+        self._given, self._axes, self._n = given, axes, n
 
     def transfer(self, op: Op) -> Sequence[Dim]:
         rows = self.facts
+        if op.name == "sharding_constraint" and op.outputs[0] in self._given:
+            return [self._given[op.outputs[0]]]
         if op.name in SIDE_BY_SIDE:
             return list(map(self.of, op.inputs[: len(op.outputs)]))
         if op.name in ELEMENTWISE:  # Most operations are, and need no search among factors.
             dims = {rows[x] for x in op.inputs if x in rows and x.shape == op.outputs[0].shape}
             if len(dims) == 1:
                 return [*dims] * len(op.outputs)
-        if not any(x in rows for x in op.inputs) or summed_rows(op, rows):
+        if not any(x in rows for x in op.inputs) or summed_dims(op, [*map(self.of, op.inputs)]):
             return [None] * len(op.outputs)
         guesses = (
             (x, _declared(op, x, self._axes) or _inferred(op, x, rows, self._n)) for x in op.outputs
@@ -85,7 +126,7 @@ def _declared(op: Op, output: Value, axes: Axes) -> list[int]:
     return [dim for dim, entry in named if set(names_in(entry)) & set(axes)]
 
 
-def _inferred(op: Op, output: Value, rows: Rows, n: int) -> list[int]:
+def _inferred(op: Op, output: Value, rows: Mapping[Value, int], n: int) -> list[int]:
     """Returns the dimensions of `output` that may hold its rows, the likeliest first."""
     dims = [rows.get(x) for x in op.inputs]
     if op.name in RULES and (factor := factor_for(op.name, site_of(op), dims, n)):
@@ -99,3 +140,8 @@ def _inferred(op: Op, output: Value, rows: Rows, n: int) -> list[int]:
         return [dim]
     even = (d for d, length in enumerate(shape) if length % n == 0)
     return sorted(even, key=lambda d: shape[d] != source.shape[dim])
+
+
+def sequence_axes(block: Block) -> set[str]:
+    """The data axes that split tokens: they cut a later dimension of an argument than its first."""
+    return {axis for x in block.arguments for split in x.rows if split.dim for axis in split.axes}

@@ -28,7 +28,7 @@ from jaxzero._passes.program import (
     Program,
 )
 from jaxzero._passes.records import records_after, records_of
-from jaxzero._passes.rows import batch_rows
+from jaxzero._passes.rows import Rows
 from jaxzero._passes.traced import Traced
 from jaxzero._plan.report import Recomputed
 
@@ -81,9 +81,9 @@ def gathered_batches(program: Program) -> dict[str, int]:
     They are the ones that have no factor along the rows, such as a sort of all tokens.
     """
     block, group, found = program.block, program.group, dict[str, int]()
-    rows = batch_rows(block, group)
+    rows = Rows(block, group.workers)
     for op in every_op(Block([], block.ops[: program.backward], [])):
-        dims = [rows.get(x) for x in op.inputs]
+        dims = [rows[x][0].dim if x in rows else None for x in op.inputs]
         can_mix = any(op.name in trait for trait in (ALONG_AN_AXIS, INDEXING, MATMULS))
         if can_mix and group.workers > 1 and not any(x.keeps(dims) for x in factors_of(op)):
             nbytes = sum(x.size * x.dtype.itemsize for x in op.inputs if x in rows)

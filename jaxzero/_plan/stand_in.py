@@ -28,6 +28,7 @@ from jaxzero._optimizer.programs import UpdateProgram
 from jaxzero._passes.search import Goal
 from jaxzero._passes.traced import Traced
 from jaxzero._plan.sample import sample
+from jaxzero._sharding.batches import by_rows
 from jaxzero._sharding.dtypes import is_trainable
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.shard import Shard
@@ -91,7 +92,7 @@ def build_for_shapes(
     )
     names = [update.params.names[i] for i in chosen]
     made_up = Loss(group, wanted, weights, names, lambda *args: (loss(*args), None), tokens)
-    rows = {tokens.shape: 0}
+    rows = {tokens.shape: by_rows(group)}
     return build(made_up, microbatches=microbatches, rows=rows, total_dtype=grad_dtype).report
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from jax.sharding import PartitionSpec as P
 
-from jaxzero._sharding.sharding import names_in
+from jaxzero._sharding.group import Group
+from jaxzero._sharding.sharding import Split, Splits, names_in, others
 from jaxzero._sharding.types import Axes, Shape
 
 Dims = tuple[int | None, ...]  # Each array's row dimension, or None if it has no rows.
@@ -40,3 +41,26 @@ def split_dim(spec: P, axes: Axes) -> int | None:
     """Returns the first dimension that `spec` splits over any of `axes`, if there is one."""
     dims = (d for d, entry in enumerate(spec.partitions) if set(names_in(entry)) & set(axes))
     return next(dims, None)
+
+
+def by_rows(group: Group, dim: int = 0) -> Splits:
+    """The splits of an array whose dimension `dim` is split over all data axes."""
+    return (Split(False, group.context.data_axes, group.workers, dim),)
+
+
+def data_splits(group: Group, spec: P, batch: Sequence[P]) -> Splits:
+    """How the data axes split an array of this `spec`, if the batch's arrays have those specs.
+
+    The axes act as one, unless an array of the batch has some on its sequences and others on their
+    tokens.
+    """
+    axes = group.context.data_axes
+
+    def apart(spec: P) -> list[Axes]:
+        entries = (tuple(x for x in names_in(entry) if x in axes) for entry in spec.partitions)
+        return [entry for entry in entries if entry]
+
+    later = max(map(apart, batch), key=len, default=[])[1:]
+    each = sorted([others(axes, sum(later, ())), *later])
+    dims = ((x, split_dim(spec, x)) for x in each)
+    return tuple(Split(False, x, group.size(x), dim) for x, dim in dims if dim is not None)

@@ -97,10 +97,7 @@ class Sharding:
 
     @property
     def spec(self) -> P:
-        entries: list[Axes] = [()] * max((split.dim + 1 for split in self.splits), default=0)
-        for split in self.splits:
-            entries[split.dim] = split.unsummed + split.axes + entries[split.dim]
-        return P(*(entry or None for entry in entries))
+        return spec_of(self.splits)
 
     @property
     def shard_shape(self) -> Shape:
@@ -253,6 +250,13 @@ def shifted(splits: Splits, offset: int) -> Splits:
     A split of a removed dimension is dropped.
     """
     return tuple(split.at(split.dim + offset) for split in splits if split.dim + offset >= 0)
+
+
+def spec_of(splits: Splits) -> P:
+    entries: list[Axes] = [()] * max((split.dim + 1 for split in splits), default=0)
+    for split in splits:
+        entries[split.dim] = split.unsummed + split.axes + entries[split.dim]
+    return P(*(entry or None for entry in entries))
 
 
 def axes_of(splits: Iterable[Split]) -> Axes:

@@ -7,12 +7,13 @@ import jax
 from jax.sharding import NamedSharding
 
 from jaxzero._ir.graph import Block, Value
+from jaxzero._sharding.batches import by_rows
 from jaxzero._sharding.compat import vary, varying_axes
 from jaxzero._sharding.dtypes import cast
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.placement import is_traced
 from jaxzero._sharding.shard import data_of, is_shard
-from jaxzero._sharding.sharding import Sharding, others, restricted
+from jaxzero._sharding.sharding import Sharding, Splits, others, restricted
 from jaxzero._sharding.types import PyTree, Shape
 from jaxzero._step.gather import gathered_dtype
 
@@ -51,7 +52,7 @@ def mark_arguments(
     weights: Sequence[Any],
     shardings: Sequence[Sharding],
     names: Sequence[str],
-    rows: Mapping[Shape, int] | None,
+    rows: Mapping[Shape, Splits] | None,
     closes_over_local: bool,
 ) -> list[Value]:
     """Tells the passes which arguments of `block` are shards, and which hold the batch's rows.
@@ -62,8 +63,8 @@ def mark_arguments(
         weights: The first arguments of `block`, which has seen them as plain arrays.
         shardings: How each one's master is sharded.
         names: The name of each, for plans and profiles.
-        rows: For the shape of each array of the batch, the dimension that is split over the data
-            axes. By default it is the first dimension of every traced array but the weights.
+        rows: For the shape of each array of the batch, how the data axes split it. By default
+            they split the first dimension of every traced array but the weights.
         closes_over_local: Whether plain weights, and traced values that the loss closes over, may
             differ between devices. They may in a `shard_map` that the user has written.
     """
@@ -75,9 +76,9 @@ def mark_arguments(
     local = block.arguments[len(weights) :]
     for x in (*local, *block.captures):
         if rows is not None:
-            x.rows = rows.get(x.shape)
+            x.rows = rows.get(x.shape, ())
         elif x.shape and is_traced(x.constant):
-            x.rows = 0
+            x.rows = by_rows(group)
     local += [x for x in block.captures if may_be_local(x.constant)]
     for x, weight, sharding, name in zip(block.arguments, weights, shardings, names, strict=False):
         if is_shard(weight) and (here := local_sharding(group, sharding)).zero:

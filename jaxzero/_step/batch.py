@@ -15,7 +15,7 @@ from jaxzero._optimizer.extras import as_tree_of_arrays
 from jaxzero._sharding.batches import likely_dims, split_dim
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.placement import is_concrete, onto_mesh
-from jaxzero._sharding.sharding import names_in, replace_at
+from jaxzero._sharding.sharding import names_in, others, replace_at
 from jaxzero._sharding.types import Batch, ExtraArgs
 
 
@@ -63,16 +63,19 @@ def _is_local(x: Any) -> bool:
 
 
 def _spec(group: Group, x: Any, dim: int | None) -> P:
-    """The array's own spec, plus the data axes on `dim`, unless they split another dimension."""
+    """The array's own spec, plus the data axes that it leaves out.
+
+    Those go on `dim`, or else on the dimension that the others split, if they divide it.
+    """
     sharding = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
     is_placed = isinstance(sharding, NamedSharding) and sharding.mesh.shape == group.mesh.shape
     spec, axes = sharding.spec if sharding and is_placed else P(), group.context.data_axes
     entries = tuple(map(names_in, (*spec.partitions, *[None] * (np.ndim(x) - len(spec)))))
-    if dim is not None and split_dim(spec, axes) in (None, dim):
-        named = {axis for entry in entries for axis in entry}
-        more = (*(axis for axis in axes if axis not in named), *entries[dim])
-        if x.shape[dim] % group.size(more) == 0:
-            entries = replace_at(entries, dim, more)
+    unused = others(axes, sum(entries, ()))
+    for at in () if dim is None else (dim, split_dim(spec, axes)):
+        if at is not None and x.shape[at] % group.size(more := (*unused, *entries[at])) == 0:
+            entries = replace_at(entries, at, more)
+            break
     while entries and not entries[-1]:
         entries = entries[:-1]
     return P(*(entry or None for entry in entries))

@@ -37,11 +37,12 @@ from jaxzero._passes.loss.views_first import with_views_first
 from jaxzero._passes.program import BACKWARD, Program
 from jaxzero._passes.records import sharding_of
 from jaxzero._passes.search import Estimate, Goal, search
+from jaxzero._passes.sequence import keep_sequence_split
 from jaxzero._passes.traced import MAIN, Traced
 from jaxzero._sharding.dtypes import at_least_float32, widest_float
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.shard import shards_as_arrays
-from jaxzero._sharding.sharding import Sharding
+from jaxzero._sharding.sharding import Sharding, Splits
 from jaxzero._sharding.types import DType, Leaves, PyTree, Shape
 from jaxzero._step.arguments import as_operand, gathered_type, local_sharding, mark_arguments
 from jaxzero._step.lowering import Lowering
@@ -157,7 +158,7 @@ def build(
     loss: Loss,
     *,
     microbatches: int = 1,
-    rows: Mapping[Shape, int] | None = None,
+    rows: Mapping[Shape, Splits] | None = None,
     closes_over_local: bool = False,
     deferred: Collection[int] = (),
     total_dtype: DType | None = None,
@@ -209,10 +210,11 @@ def build(
         microbatches=microbatches,
         sums_replicas=has_replicas and is_final and carried_fraction(group) > 0,
     )
-    traced = Traced(program, wanted.parameters, wanted.needed, statistics)
     original = renamed(block) if wanted.for_a_plan else None
 
     # 4. The passes. A budget's search runs them once for each choice that it tries.
+    program = keep_sequence_split(program)
+    traced = Traced(program, wanted.parameters, wanted.needed, statistics)
     if wanted.goal:
         program, estimate = search(traced, name, wanted.goal, wanted.resident)
     else:

@@ -26,6 +26,7 @@ from jaxzero._passes.loss.microbatches import Kind, SplitLoss, Sweep, parts, swe
 from jaxzero._passes.traced import FIRST_PASS, MAIN
 from jaxzero._sharding.batches import split_dim
 from jaxzero._sharding.dtypes import at_least_float32
+from jaxzero._sharding.sharding import Splits
 from jaxzero._sharding.types import Leaves, PyTree, Shape
 from jaxzero._step import averages
 from jaxzero._step.accumulate import Microbatch, accumulate, scaled
@@ -141,7 +142,7 @@ class _Body:
         of_batch = dict(zip(split.ahead.arguments, model.specs, strict=False))
         self._shared: Leaves = {}
         self._stacks: Leaves = {}
-        self._rows: dict[Shape, int] = {}
+        self._rows: dict[Shape, Splits] = {}
         results = zip(
             split.ahead.results, evaluate(split.ahead, self._arguments), split.given, strict=True
         )

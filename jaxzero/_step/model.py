@@ -10,10 +10,10 @@ from jax.sharding import PartitionSpec as P
 from jaxzero._ir.graph import Block
 from jaxzero._ir.trace import Keep, trace_model
 from jaxzero._passes.loss.microbatches import Roles
-from jaxzero._sharding.batches import split_dim
+from jaxzero._sharding.batches import data_splits
 from jaxzero._sharding.mapping import constrain, unsharded_along
 from jaxzero._sharding.shard import shards_as_arrays
-from jaxzero._sharding.sharding import restricted
+from jaxzero._sharding.sharding import Splits, restricted
 from jaxzero._sharding.types import Batch, PyTree, Shape
 from jaxzero._step.accumulate import LossFn, Microbatch
 from jaxzero._step.arguments import gathered_type, shards_in
@@ -88,7 +88,7 @@ class Model:
         self.reports.append(built.report)
         return built
 
-    def rows(self, shapes: Sequence[Shape], specs: Sequence[P]) -> dict[Shape, int]:
-        """For each of `shapes`, the dimension that its spec splits over the data axes."""
-        dims = (split_dim(spec, self.group.context.data_axes) for spec in specs)
-        return {shape: dim for shape, dim in zip(shapes, dims, strict=True) if dim is not None}
+    def rows(self, shapes: Sequence[Shape], specs: Sequence[P]) -> dict[Shape, Splits]:
+        """For each of `shapes`, how its spec splits it over the data axes."""
+        splits = (data_splits(self.group, spec, self.specs) for spec in specs)
+        return {shape: x for shape, x in zip(shapes, splits, strict=True) if x}

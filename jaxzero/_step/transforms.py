@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from jaxzero._comm.fusion import Fusion
-from jaxzero._sharding.batches import likely_dims, split_dim
+from jaxzero._sharding.batches import by_rows, data_splits, likely_dims
 from jaxzero._sharding.compat import varying_axes
 from jaxzero._sharding.context import DistContext
 from jaxzero._sharding.dtypes import dtype_of, is_trainable
@@ -18,7 +18,7 @@ from jaxzero._sharding.mapping import unsharded_along
 from jaxzero._sharding.param_specs import model_shardings
 from jaxzero._sharding.placement import is_concrete, is_traced
 from jaxzero._sharding.shard import Shard, is_shard, shards_are_arrays
-from jaxzero._sharding.sharding import Sharding, others
+from jaxzero._sharding.sharding import Sharding, Splits, others
 from jaxzero._sharding.trees import FlatParams, is_array, require_params
 from jaxzero._sharding.types import Grads, Leaves, Params, PyTree, Shape
 from jaxzero._step.arguments import shards_in
@@ -146,16 +146,19 @@ def _loss_in(
     return weights, Loss(view.group, wanted, weights.held, flat.names + names, on_arrays)
 
 
-def _rows(caller: Group, arguments: PyTree) -> dict[Shape, int] | None:
+def _rows(caller: Group, arguments: PyTree) -> dict[Shape, Splits] | None:
     """The `rows` for `build`. The batch is taken to be the first argument that holds an array."""
     args, kwargs = arguments
     for argument in (*args, *kwargs.values()):
         leaves = jax.tree.leaves(argument, is_leaf=is_shard)
         if arrays := [x for x in leaves if is_array(x) and x.ndim and not is_shard(x)]:
-            shapes, axes = [x.shape for x in arrays], caller.context.data_axes
-            typed = [split_dim(jax.typeof(x).sharding.spec, axes) for x in arrays]
-            dims = typed if any(dim is not None for dim in typed) else likely_dims(shapes)
-            return {x: dim for x, dim in zip(shapes, dims, strict=True) if dim is not None}
+            shapes, specs = [x.shape for x in arrays], [jax.typeof(x).sharding.spec for x in arrays]
+            splits = [data_splits(caller, spec, specs) for spec in specs]
+            if not any(splits):
+                splits = [
+                    () if dim is None else by_rows(caller, dim) for dim in likely_dims(shapes)
+                ]
+            return {shape: x for shape, x in zip(shapes, splits, strict=True) if x}
     return None
 
 

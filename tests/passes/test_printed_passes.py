@@ -5,8 +5,9 @@ import jax.numpy as jnp
 
 from jaxzero._passes.loss.denominator import denominator
 from jaxzero._passes.loss.microbatches import Cut, Roles, best_split
-from jaxzero._passes.rows import find_rows
+from jaxzero._passes.rows import Rows
 from jaxzero._passes.shard.partial_sums import keep_sums_partial, widen_sums
+from jaxzero._sharding.sharding import Split
 from tests.support.printed import assert_prints, traced
 
 
@@ -17,7 +18,9 @@ def gradient(w, x, g):
 
 
 def with_rows(block):
-    return block, find_rows(block, dict.fromkeys(block.arguments[1:], 0), ("data",), 4)
+    for x in block.arguments[1:]:
+        x.rows = (Split(False, ("data",), 4, 0),)
+    return block, Rows(block, 4)
 
 
 def test_a_gradients_sum_over_rows_stays_partial():

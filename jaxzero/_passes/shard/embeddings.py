@@ -12,6 +12,8 @@ up the parts that fall in its shard. Neither the table nor its gradient is ever 
 This pass rewrites the lookup. `reduce` rewrites the gradient, where `adds_few_rows` says so.
 """
 
+import math
+
 import jax.numpy as jnp
 from jax import lax
 
@@ -30,7 +32,7 @@ def look_up_on_shards(program: Program) -> Program:
         if not _takes_few_rows(program.group, op, times):
             return op
         how = {name: op.params[name] for name in ("mode", "fill_value")}
-        return added(TAKE_ROWS, op.inputs, op.outputs, op, **how)
+        return added(TAKE_ROWS, op.inputs, op.outputs, op, rows=op.inputs[1].rows, **how)
 
     # Lookups inside loops and branches stay as they are, since not every device may reach them.
     block = program.block
@@ -41,7 +43,8 @@ def _takes_few_rows(group: Group, op: Op, times: int) -> bool:
     if op.name != "gather" or op.task or not op.inputs[0].splits or op.inputs[1].splits:
         return False
     (table, tokens), (rows,) = op.inputs, op.outputs
-    if not group.mapped and (tokens.rows != 0 or leaves_model_to_compiler(group)):
+    is_dealt = math.prod(split.n for split in tokens.rows) == group.workers > 1
+    if not group.mapped and (not is_dealt or leaves_model_to_compiler(group)):
         return False
     return (
         op.params["dimension_numbers"]
@@ -58,7 +61,7 @@ def adds_few_rows(group: Group, op: Op, splits: Splits, times: int) -> bool:
     """Whether `op` makes a table's gradient, whose sum with these `splits` is best sent as rows."""
     if op.name != "scatter-add" or (splits[1:] and _has_explicit_axes(group)):
         return False
-    if not group.mapped and (not op.row_dims or op.row_dims[2] is None):
+    if not group.mapped and not (op.rows and op.rows[2]):
         return False
     table, _, rows = op.inputs
     return (

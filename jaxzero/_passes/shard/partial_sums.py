@@ -36,7 +36,7 @@ from jaxzero._ir.rewrite import rewrite
 from jaxzero._ir.trace import emit
 from jaxzero._ir.verify import verified
 from jaxzero._passes.program import Program
-from jaxzero._passes.rows import Rows, find_rows, summed_rows
+from jaxzero._passes.rows import Rows
 from jaxzero._sharding.dtypes import at_least_float32, is_narrow, is_trainable
 
 TO_PARTIAL = Primitive("to_partial")
@@ -47,10 +47,9 @@ def partial_sums(program: Program) -> Program:
     group, block, ours = program.group, program.block, set(program.partial)
     if group.mapped or group.workers == 1:
         return program
-    given = {x: x.rows for x in (*block.arguments, *block.captures) if x.rows is not None}
-    rows = find_rows(block, given, group.context.data_axes, group.workers)
-    for x in {*given, *rows}:
-        x.rows = rows.get(x)
+    rows = Rows(block, group.workers)
+    for x in (*block.arguments, *block.captures, *rows):
+        x.rows = rows.get(x, ())
     if leaves_model_to_compiler(group):
         block, ours = widen_sums(block, rows, program.reduced), ours - set(program.reduced)
     return program._replace(block=keep_sums_partial(block, rows, ours))
@@ -77,9 +76,9 @@ def keep_sums_partial(block: Block, rows: Rows, gradients: Collection[int]) -> B
 
         before: list[Op] = []
         if not op.blocks:
-            dims = summed_rows(op, rows) or [None] * len(op.inputs)
-            inputs = as_partial(op.inputs, (i for i in addends(op) if dims[i] is None), before)
-            return [*before, dataclasses.replace(op, inputs=inputs, row_dims=dims)]
+            own = rows.summed_by(op) or [()] * len(op.inputs)
+            inputs = as_partial(op.inputs, (i for i in addends(op) if not own[i]), before)
+            return [*before, dataclasses.replace(op, inputs=inputs, rows=own)]
         chosen, bodies = [i for i, x in enumerate(op.outputs) if x.is_partial], []
         for body in op.blocks:
             results = as_partial(body.results, chosen, ops := list(body.ops))
@@ -98,7 +97,7 @@ def widen_sums(block: Block, rows: Rows, gradients: Collection[int]) -> Block:
     partial = _find_partial(block, rows, gradients)
 
     def rule(op: Op) -> list[Op]:
-        if partial.isdisjoint(op.outputs) or op.blocks or not summed_rows(op, rows):
+        if partial.isdisjoint(op.outputs) or op.blocks or not rows.summed_by(op):
             return [op]
         (narrow,), ops = op.outputs, list[Op]()
         if not is_narrow(narrow.dtype):
@@ -127,7 +126,7 @@ def _in_float32(op: Op, operands: Sequence[jax.Array]) -> list[jax.Array]:
 def _find_partial(block: Block, rows: Rows, gradients: Collection[int]) -> set[Value]:
     """Returns the values that come from a sum over rows, and lead only linearly to `gradients`."""
     ops = list(every_op(block))
-    sums = {op.outputs[0] for op in ops if summed_rows(op, rows)}
+    sums = {op.outputs[0] for op in ops if rows.summed_by(op)}
     barred = {x for i, x in enumerate(block.results) if i not in gradients} | rows.keys()
     edges = []
     for x, y in (pair for op in ops for pair in _linear_uses(op, rows)):
@@ -162,8 +161,8 @@ def _linear_uses(op: Op, rows: Rows) -> Iterator[tuple[Value, Value | None]]:
         yield from zip(op.blocks[0].arguments[:carries], op.outputs, strict=False)
     else:
         linear = range(2) if op.name in PRODUCTS else addends(op)
-        dims = summed_rows(op, rows) or ()
-        meets_rows = not dims and any(x in rows for x in op.inputs)
+        own = rows.summed_by(op) or ()
+        meets_rows = not own and any(x in rows for x in op.inputs)
         for i, x in enumerate(op.inputs):
-            passes = i in linear and not meets_rows and not (dims and dims[i] is not None)
+            passes = i in linear and not meets_rows and not (own and own[i])
             yield from ((x, y) for y in (op.outputs if passes else [None]))

@@ -176,7 +176,7 @@ class _Reduction:
             return self._sum(op.inputs[0], splits)
         if op.name == "scatter-add":
             dtype = sum_dtype(self._group, op.inputs[2].dtype)
-            how = {"mode": op.params["mode"], "row_dims": op.row_dims[1:] or (None, None)}
+            how = {"mode": op.params["mode"], "rows": op.rows[1:] or ((), ())}
             return self._add(SUM_ROWS, op.inputs[1:], _as_sum(output, splits, dtype), op, **how)
         count = len(_terms(op))
         terms = [self._sum(*request) for request in self._tasks[op].operands[:count]]
@@ -187,9 +187,7 @@ class _Reduction:
             _as_sum(output, splits, dtype),
         )
         self._ops.append(
-            dataclasses.replace(
-                op, inputs=inputs, outputs=[total], row_dims=(), task=self._tasks[op]
-            )
+            dataclasses.replace(op, inputs=inputs, outputs=[total], rows=(), task=self._tasks[op])
         )
         return total
 

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxzero._comm.operations import rows_spec
 from jaxzero._ir.graph import Op, Value
 from jaxzero._ir.primitives import IDENTITIES
 from jaxzero._passes.shard.partial_sums import TO_PARTIAL
+from jaxzero._sharding.batches import by_rows
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.mapping import run_mapped
-from jaxzero._sharding.sharding import restricted
+from jaxzero._sharding.sharding import Splits, restricted, spec_of
 
 
 def run(group: Group, op: Op, operands: Sequence[Any]) -> list[jax.Array]:
@@ -37,8 +37,9 @@ def run(group: Group, op: Op, operands: Sequence[Any]) -> list[jax.Array]:
         with op.origin.restored():
             return op.bind(*own, **typed)
 
-    dims = (0 if x.is_partial else dim for x, dim in zip(op.inputs, op.row_dims, strict=True))
-    return _terms(group, on_device, operands, list(dims), op.outputs)
+    pairs = zip(op.inputs, op.rows, strict=True)
+    splits = [by_rows(group) if x.is_partial else rows for x, rows in pairs]
+    return _terms(group, on_device, operands, splits, op.outputs)
 
 
 def of(group: Group, value: Value, x: Any) -> jax.Array:
@@ -48,24 +49,25 @@ def of(group: Group, value: Value, x: Any) -> jax.Array:
         return [jnp.where(is_first[0], x, jnp.zeros((), x.dtype))]
 
     # Older XLA cannot always partition an `axis_index` over the model axes that are left to it.
-    return _terms(group, on_device, [np.arange(group.workers) == 0, x], [0, None], [value])[0]
+    operands = [np.arange(group.workers) == 0, x]
+    return _terms(group, on_device, operands, [by_rows(group), ()], [value])[0]
 
 
 def _terms(
     group: Group,
     fn: Callable[..., list[jax.Array]],
     operands: Sequence[Any],
-    dims: Sequence[int | None],
+    splits: Sequence[Splits],
     results: Sequence[Value],
 ) -> list[jax.Array]:
-    """Runs `fn` on each device, with the operands split along `dims`, and stacks the results."""
+    """Runs `fn` on each device, on its parts of the operands, and stacks the results."""
 
     def on_device(*operands: jax.Array) -> list[jax.Array]:
         pairs = zip(fn(*operands), map(_type, results), strict=True)
         return [(x if typed is None else jax.reshard(x, typed))[None] for x, typed in pairs]
 
-    in_specs = tuple(rows_spec(group, dim) for dim in dims)
-    arguments, out_specs = tuple(map(jnp.asarray, operands)), [rows_spec(group, 0)] * len(results)
+    in_specs, out_specs = tuple(map(spec_of, splits)), [spec_of(by_rows(group))] * len(results)
+    arguments = tuple(map(jnp.asarray, operands))
     return run_mapped(group, on_device, arguments, in_specs, out_specs, group.context.data_axes)
 
 

@@ -26,12 +26,13 @@ from jaxzero._ir.spmd.evaluate import run_task
 from jaxzero._ir.spmd.propagate import Task
 from jaxzero._passes import program as ops
 from jaxzero._passes.records import overlap_of, sharding_of
+from jaxzero._sharding.batches import by_rows
 from jaxzero._sharding.compat import MISPLACES_ONE_UPDATE, barrier, vary, varying_axes
 from jaxzero._sharding.dtypes import cast
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.mapping import run_mapped, unsharded_along
 from jaxzero._sharding.shard import fill_padding
-from jaxzero._sharding.sharding import Sharding, others
+from jaxzero._sharding.sharding import Sharding, others, spec_of
 from jaxzero._step.lowering import lockstep, partials
 
 
@@ -149,17 +150,17 @@ class Lowering:
 
     def _take_rows(self, op: Op, operands: list[Any]) -> list[jax.Array]:
         (shard, tokens), table = operands, sharding_of(op.inputs[0])
-        mode, fill_value = op.params["mode"], op.params["fill_value"]
+        how = op.params["mode"], op.params["fill_value"], op.params["rows"]
         with jax.named_scope(op.inputs[0].name):
-            rows = embeddings.take_rows(self._group, table, shard, tokens, mode, fill_value)
+            rows = embeddings.take_rows(self._group, table, shard, tokens, *how)
             return [_typed_as(op.outputs[0], rows)]
 
     def _sum_rows(self, op: Op, operands: list[Any]) -> list[jax.Array]:
         (tokens, rows), table = operands, sharding_of(op.outputs[0])
-        mode, row_dims = op.params["mode"], op.params["row_dims"]
+        mode, own = op.params["mode"], op.params["rows"]
         with jax.named_scope(op.outputs[0].name):
             rows = self._before_sum(rows)
-            return [embeddings.sum_rows(self._group, table, tokens, rows, mode, row_dims)]
+            return [embeddings.sum_rows(self._group, table, tokens, rows, mode, own)]
 
     def _fill(self, op: Op, operands: list[Any]) -> list[jax.Array]:
         """Makes a shard, a partial value or a plain array that is one number throughout."""
@@ -210,7 +211,7 @@ class Lowering:
         """The spec of a value over the data axes, as far as the passes know it."""
         if value.splits:
             return sharding_of(value).spec
-        return operations.rows_spec(self._group, 0 if value.is_partial else value.rows)
+        return spec_of(by_rows(self._group) if value.is_partial else value.rows)
 
 
 def _for_each_node(task: Task, operands: Sequence[Any]) -> list[jax.Array]:

@@ -25,7 +25,7 @@ from jaxzero._ir.trace import called_body, emit, function_of, trace_model
 from jaxzero._passes.loss.microbatches.facts import Facts
 from jaxzero._passes.loss.microbatches.kinds import Kind
 from jaxzero._passes.loss.microbatches.ways import way_through
-from jaxzero._passes.rows import find_rows, summed_rows
+from jaxzero._passes.rows import find_rows, summed_dims
 from jaxzero._sharding.dtypes import is_trainable
 
 _JAX = str(Path(jax.__file__).parent)
@@ -55,7 +55,7 @@ def needs_all_rows_backward(
             return rows.get(op.inputs[0]) in op.params["axes"]
         if op.name in ALONG_AN_AXIS and op.inputs[0] in rows:
             return way_through(op, 0, Kind("rows", rows[op.inputs[0]]), 1) is None
-        return summed_rows(op, rows) is not None
+        return summed_dims(op, [*map(rows.get, op.inputs)]) is not None
 
     # A mean's count depends on neither the weights nor the cotangents.
     live = dependents(block, [block.arguments[i] for i in trained] + cotangents)

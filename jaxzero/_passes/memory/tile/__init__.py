@@ -70,7 +70,8 @@ def tile_rest(program: Program) -> Program:
 
 
 def _finder(program: Program, costs: Costs, block: Block, joins_passes: bool) -> ChainFinder:
-    return ChainFinder(block, costs, program.choice.tile or 0, program.group.workers, joins_passes)
+    limit, mesh = program.choice.tile or 0, program.group.mesh_in_program
+    return ChainFinder(block, costs, limit, mesh, joins_passes)
 
 
 def _replace(program: Program, finder: ChainFinder, chain: Chain) -> None:
@@ -94,7 +95,9 @@ def _replace(program: Program, finder: ChainFinder, chain: Chain) -> None:
             if op in last:
                 ending = (x for x, _ in last[op].inputs if in_place and last_use[x] is op)
                 spent = [x for x in ending if finder.is_free_after(x, span)]
-                yield from loop_ops(last[op], chain, forward, spent, finder.latest_input(last[op]))
+                latest = finder.latest_input(last[op])
+                whole = finder.uncut_activations(last[op]) if chain.sequence else {}
+                yield from loop_ops(last[op], chain, forward, spent, latest, whole)
             elif op not in chain.ways:
                 yield op
 

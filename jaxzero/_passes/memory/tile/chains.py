@@ -19,7 +19,10 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from jaxzero._ir.analysis import is_pure, meshes_of
 from jaxzero._ir.cuts import even_factors, ways_to_tile
@@ -30,7 +33,8 @@ from jaxzero._ir.primitives import ELEMENTWISE, IDENTITIES, REDUCTIONS, RESHAPES
 from jaxzero._ir.rewrite import makers
 from jaxzero._passes.costs import Costs, is_expensive
 from jaxzero._passes.program import BACKWARD
-from jaxzero._sharding.sharding import names_in
+from jaxzero._sharding.sharding import axes_of, names_in
+from jaxzero._sharding.types import Axes
 
 ArrayCut = tuple[Value, Dim]  # An array and the dimension along which it is tiled, or None.
 _CHEAP = ELEMENTWISE | RESHAPES | {"iota"}
@@ -64,6 +68,7 @@ class Chain(NamedTuple):
         groups: If the dimension holds the batch's rows, the number of devices, each of which tiles
             its own rows. Otherwise it is 1.
         size: The length of a tile, in each group.
+        sequence: If the dimension holds a split sequence, the axes that split it.
         rank: The sort key for chains, where lower is better: the bytes of the largest array that
             remains, then whether every iteration communicates, then whether a tile is very thin,
             then the bytes that the loops read and write repeatedly.
@@ -75,6 +80,7 @@ class Chain(NamedTuple):
     length: int
     groups: int
     size: int
+    sequence: Axes
     rank: tuple[float, ...]
 
 
@@ -87,10 +93,10 @@ class ChainFinder:
     """
 
     def __init__(
-        self, block: Block, costs: Costs, limit: int, workers: int, joins_passes: bool
+        self, block: Block, costs: Costs, limit: int, mesh: Any, joins_passes: bool
     ) -> None:
         self.ops, self.makers = list[Op](), dict[Value, Op]()
-        self._costs, self._limit, self._workers = costs, limit, workers
+        self._costs, self._limit, self._mesh = costs, limit, mesh
         self._arguments, self._results = set(block.arguments), set(block.results)
         self._joins_passes, self._tried = joins_passes, set[Value]()
         self._backward = next((op for op in block.ops if op.primitive is BACKWARD), None)
@@ -130,6 +136,16 @@ class ChainFinder:
         activations = (x for x in sliced if not self._costs.is_like_a_weight(x))
         return max(activations, key=lambda x: self._positions[self.makers[x]], default=None)
 
+    def uncut_activations(self, loop: Loop) -> dict[Value, NamedSharding]:
+        """The activations that every tile reads or adds to, each sharded with its tokens whole."""
+        costs, found = self._costs, {}
+        for x in (x for x, dim in loop.inputs + loop.outputs if dim is None):
+            gathered = {split.dim for split in costs.tokens(x)}
+            spec = P(*(None if dim in gathered else P.UNCONSTRAINED for dim in range(len(x.shape))))
+            if not costs.is_like_a_weight(x):
+                found[x] = NamedSharding(self._mesh, spec)
+        return found
+
     def is_large(self, x: Value) -> bool:
         return self._costs.nbytes(x) > self._limit and not self._costs.is_like_a_weight(x)
 
@@ -165,9 +181,15 @@ class ChainFinder:
     def chain(self, seed: Value, dim: int) -> Chain | None:
         """Returns the chain that tiles `seed` along `dim`, or None if it cannot be tiled there."""
         costs, length = self._costs, seed.shape[dim]
-        groups = self._workers if costs.rows.get(seed) == dim else 1
-        ways = self._trimmed(self._grown(seed, dim)) if length > groups else {}
-        if self.makers[seed] not in ways:
+        ways = self._trimmed(self._grown(seed, dim)) if length > 1 else {}
+        splits = {split.at(0) for split in costs.rows.get(seed, ()) if split.dim == dim}
+        # Attention's scores have the tokens twice, and are split along whichever is being tiled.
+        operands = (
+            cut for op, way in ways.items() for cut in zip(op.inputs, way.in_dims, strict=True)
+        )
+        tokens = {s.at(0) for x, at in operands for s in costs.tokens(x) if s.dim == at}
+        groups = math.prod(split.n for split in splits | tokens)
+        if self.makers[seed] not in ways or length <= groups or length % groups:
             return None
         dims = {x: way.out_dim for op, way in ways.items() for x in op.outputs}
         size = _tile_size(length // groups, -(-costs.nbytes(seed) // self._limit))
@@ -180,12 +202,13 @@ class ChainFinder:
         whole = (costs.nbytes(x) for x, _ in outputs if self.is_large(x))
         largest = max(self._limit, costs.nbytes(seed) / count, *whole)
         # Cutting a weight, or a dimension that a model axis splits, would communicate in every
-        # iteration.
+        # iteration. So would attention, if each tile held all tokens of a split sequence.
         cuts = (cut for cut in inputs + outputs if cut[1] is not None)
         sends = any(costs.is_like_a_weight(cut[0]) or cut in costs.model_dims for cut in cuts)
+        sends |= bool(costs.tokens(seed)) and not tokens
         traffic = count * sum(costs.nbytes(x) for x, at in inputs + 4 * outputs if at is None)
         rank = largest, sends, size < _THINNEST, traffic
-        return Chain(ways, dims, loops, length, groups, size, rank)
+        return Chain(ways, dims, loops, length, groups, size, axes_of(sorted(tokens)), rank)
 
     def _grown(self, seed: Value, dim: int) -> dict[Op, Factor]:
         """Returns the operations that the cut of `seed` along `dim` reaches, with their factors.
@@ -202,6 +225,8 @@ class ChainFinder:
                 if not self._joins_passes and self.is_forward(op) != is_forward:
                     continue
                 if len(meshes_of([seed, *op.inputs, *op.outputs])) > 1:  # A loop is on one mesh.
+                    continue
+                if self._costs.resplits_tokens(op):
                     continue
                 for way in _ways(op, seed.shape[dim]):
                     cuts = [*zip(op.inputs, way.in_dims, strict=True), *_results(op, way)]

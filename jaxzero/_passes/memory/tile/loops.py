@@ -6,13 +6,14 @@ place in the whole array, or into a running total if it is a reduction over the 
 """
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
+from jax.sharding import NamedSharding
 
 from jaxzero._ir import draws
 from jaxzero._ir.evaluate import evaluate
@@ -29,6 +30,7 @@ from jaxzero._sharding.dtypes import at_least_float32, is_narrow
 # These make a tile of an array whose elements depend on where they lie along the cut dimension.
 _POSITIONS = Primitive("positions")  # For an `iota`.
 _DRAW = Primitive("draw")  # For `random_bits`.
+_BY_DEVICE = Primitive("by_device")  # Stacks the result of each device's own part of a reduction.
 _COMBINE = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
 
 
@@ -46,12 +48,16 @@ def loop_ops(
     forward: Collection[Op],
     spent: Collection[Value],
     latest: Value | None,
+    whole: Mapping[Value, NamedSharding],
 ) -> list[Op]:
     """Returns the operations that replace those of `loop`: a scan, and one tile for any remainder.
 
     `forward` are the operations of the forward pass, and `spent` are the values that nothing
     needs after the loop. A result is written over a spent input of its type, to save memory.
     `latest` is the last activation to be computed of those that the loop slices.
+
+    No tile of a split sequence may communicate. So an input among `whole`, such as attention's
+    keys, is gathered before the loop, and each device keeps its own total of an output among them.
     """
     if not loop.outputs:
         return []
@@ -60,6 +66,7 @@ def loop_ops(
     earlier = {op for x in chain.loops[: chain.loops.index(loop)] for op, _ in x.steps}
     scopes = dict.fromkeys(forward, FORWARD) | dict.fromkeys(earlier, REPEATED)
     combines = {x: way.combine or "sum" for op, way in loop.steps for x in op.outputs}
+    by_device = {x for x, dim in loop.outputs if dim is None and x in whole}
     free = [cut for cut in loop.inputs if cut[0] in spent and cut[1] is not None]
     free = [cut for cut in free if sum(x is cut[0] for x, _ in loop.inputs) == 1]
     overwritten: dict[int, ArrayCut] = {}
@@ -69,9 +76,18 @@ def loop_ops(
 
     def run(*arrays: Any) -> list[jax.Array]:
         given = dict(zip(sources, arrays, strict=True))
+        gathered: dict[ArrayCut, Any] = {
+            (x, dim): lax.with_sharding_constraint(given[x], whole[x])
+            for x, dim in loop.inputs
+            if dim is None and x in whole and None in whole[x].spec
+        }
 
         def advance(totals: list[jax.Array], start: Any, size: int) -> list[jax.Array]:
-            tile, totals, tiles = _Tile(chain, start, size), list(totals), {}
+            tile, totals, tiles = (
+                _Tile(chain, start, size, by_device),
+                list(totals),
+                gathered.copy(),
+            )
             for i, cut in overwritten.items():
                 # Unless an array is written only after it has been read, XLA copies all of it.
                 tiles[cut], totals[i] = barrier([tile.of(totals[i], cut[1]), totals[i]])
@@ -80,10 +96,10 @@ def loop_ops(
             }
             pairs = zip(totals, tile.run(loop, tiles, scopes), loop.outputs, strict=True)
             return [
-                _COMBINE[combines[whole]](total, x.astype(total.dtype))
+                _COMBINE[combines[value]](total, x.astype(total.dtype))
                 if dim is None
                 else tile.store(total, x, dim)
-                for total, x, (whole, dim) in pairs
+                for total, x, (value, dim) in pairs
             ]
 
         def iteration(totals: list[jax.Array], start: jax.Array) -> tuple[Any, None]:
@@ -94,7 +110,9 @@ def loop_ops(
             if latest and dim is not None:
                 # Otherwise XLA would fill the results of all loops at the start of the step.
                 start, given[latest] = barrier([start, given[latest]])
-            filled = _filled(x, start)
+            filled = (
+                lax.full((chain.groups, *x.shape), start) if x in by_device else _filled(x, start)
+            )
             return at_least_float32(filled) if dim is None and combines[x] == "sum" else filled
 
         new = {i: initial(*cut) for i, cut in enumerate(loop.outputs) if i not in overwritten}
@@ -103,6 +121,10 @@ def loop_ops(
         ]
         totals, _ = lax.scan(iteration, totals, jnp.arange(count, dtype=jnp.int32) * chain.size)
         totals = advance(totals, count * chain.size, rest) if rest else totals
+        totals = [
+            _COMBINE[combines[x]].reduce(total) if x in by_device else total
+            for total, (x, _) in zip(totals, loop.outputs, strict=True)
+        ]
         # Sums were taken in float32. The barrier keeps XLA from dropping the cast back, so that a
         # gradient is sent in the same dtype as it would be without tiles.
         pairs = zip(totals, (x.dtype for x, _ in loop.outputs), strict=True)
@@ -124,6 +146,7 @@ class _Tile(NamedTuple):
     chain: Chain
     start: Any
     size: int
+    by_device: Collection[Value]
 
     def run(self, loop: Loop, tiles: dict[ArrayCut, Any], scopes: dict[Op, str]) -> list[jax.Array]:
         """Computes this tile of the loop's outputs from the `tiles` of its inputs."""
@@ -136,9 +159,12 @@ class _Tile(NamedTuple):
             values.update(((x, way.out_dim), y) for x, y in zip(op.outputs, outputs, strict=True))
             changes = self._changes(op, way)
             tiled = dataclasses.replace(op, inputs=inputs, outputs=outputs, **changes)
+            if op.outputs[0] in self.by_device:
+                params = {"op": tiled, "dims": way.in_dims}
+                tiled = dataclasses.replace(tiled, primitive=_BY_DEVICE, params=params)
             ops.append(in_scope(tiled, scopes[op]) if op in scopes else tiled)
         block = Block(arguments, ops, [values[cut] for cut in loop.outputs])
-        rules = {_POSITIONS: self._positions, _DRAW: self._draw}
+        rules = {_POSITIONS: self._positions, _DRAW: self._draw, _BY_DEVICE: self._by_device}
         return evaluate(block, list(tiles.values()), rules=rules)
 
     def store(self, total: jax.Array, x: jax.Array, dim: int) -> jax.Array:
@@ -181,6 +207,12 @@ class _Tile(NamedTuple):
         if way.combine and op.name == "dot_general" and is_narrow(x.dtype):
             params = params | {"preferred_element_type": jnp.dtype(jnp.float32)}
         return {"params": op.params | params}
+
+    def _by_device(self, op: Op, operands: list[Any]) -> list[jax.Array]:
+        pairs = zip(operands, dims := op.params["dims"], strict=True)
+        grouped = (x if dim is None else self._grouped(x, dim) for x, dim in pairs)
+        in_axes = [None if dim is None else int(dim) for dim in dims]
+        return jax.vmap(op.params["op"].bind, in_axes)(*grouped)
 
     def _positions(self, op: Op, operands: list[Any]) -> list[jax.Array]:
         (whole,), dim = op.outputs, op.params["dimension"]

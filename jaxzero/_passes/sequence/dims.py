@@ -1,0 +1,130 @@
+"""Finds the dimensions of a program's arrays that hold a split batch's tokens or sequences.
+
+Two dimensions are *linked* if they are one factor of an operation, or if a loop or a branch passes
+one on as the other. All that are linked get one `Layout`. It comes from an argument, or from the
+slice or the reshape that has made the dimension out of others.
+
+Any choice of layouts gives the same numbers, because `held` converts wherever one does not fit.
+"""
+
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from jaxzero._ir.analysis import every_op, is_pure
+from jaxzero._ir.cuts import factors_of, site_of
+from jaxzero._ir.dataflow import flows
+from jaxzero._ir.factors import Factor
+from jaxzero._ir.graph import Block, Op, Value
+from jaxzero._ir.primitives import DECOMPOSITIONS, RULES
+from jaxzero._passes.sequence.forms import Form, Layout
+
+_Dimension = tuple[Value, int]
+
+
+def linking_factors(op: Op) -> list[Factor]:
+    """The factors along which `op` can run on padded or reordered operands."""
+    # A decomposition might never converge on what the padding holds.
+    if op.name in DECOMPOSITIONS or not (op.outputs and is_pure(op)):
+        return []
+    if not all(map(_is_numeric, op.inputs + op.outputs)):
+        return []
+    lengths = ((x, x.lengths(site_of(op))) for x in factors_of(op))
+    return [x for x, each in lengths if len(each) == 1 and min(each) > 1]
+
+
+def passes_on(op: Op) -> bool:
+    """Whether `op` only passes its operands on, to its bodies or to its results."""
+    return bool(op.blocks) or op.name == "optimization_barrier"
+
+
+class Dimensions:
+    def __init__(self, block: Block) -> None:
+        self._parents: dict[_Dimension, _Dimension] = {}
+        self._layouts: dict[_Dimension, Layout] = {}
+        ops = list(every_op(block))
+        for first, *others in (linked for op in ops for linked in _links(op)):
+            for other in others:
+                self._parents[self._root(other)] = self._root(first)
+        for x in block.arguments:
+            for split in x.rows:
+                self._choose(x, split.dim, Layout((x.shape[split.dim],), (split.at(0),)))
+        for op in ops:
+            if op.name == "reshape" and op.params["dimensions"] is None:
+                self._through_reshape(*op.inputs, *op.outputs)
+            elif not passes_on(op):
+                self._through_resizing(op)
+
+    def form(self, x: Value) -> Form:
+        return Form(
+            self._layouts.get(self._root((x, dim))) or Layout((n,)) for dim, n in enumerate(x.shape)
+        )
+
+    def _root(self, dimension: _Dimension) -> _Dimension:
+        parents = self._parents
+        while (parent := parents.get(dimension, dimension)) != dimension:
+            parents[dimension] = dimension = parents.get(parent, parent)
+        return dimension
+
+    def _choose(self, x: Value, dim: int, layout: Layout) -> None:
+        """The first layout stands. A dimension that is shorter than its devices gets none."""
+        fits = all(layout.lengths[split.dim] >= split.n for split in layout.splits)
+        if layout.splits and fits and _is_numeric(x):
+            self._layouts.setdefault(self._root((x, dim)), layout)
+
+    def _through_resizing(self, op: Op) -> None:
+        """A slice, a concatenation or a convolution of tokens is split as they are."""
+        if op.name not in RULES:
+            return
+        linked = {(i, dim) for x in linking_factors(op) for i, dim in enumerate(x.in_dims)}
+        for i, x in enumerate(op.inputs):
+            for dim, layout in enumerate(self.form(x)):
+                if len(layout.lengths) == 1 and (i, dim) not in linked:
+                    for y in (y for y in op.outputs if len(y.shape) == len(x.shape)):
+                        self._choose(y, dim, layout._replace(lengths=(y.shape[dim],)))
+
+    def _through_reshape(self, x: Value, y: Value) -> None:
+        old = self.form(x)
+        for dim, merged in _merges(y, x):
+            splits = sorted(s.at(at) for at, i in enumerate(merged) for s in old[i].splits)
+            is_first_merge = all(len(old[i].lengths) == 1 for i in merged)
+            if is_first_merge and len({split.axes for split in splits}) == len(splits):
+                self._choose(y, dim, Layout(tuple(x.shape[i] for i in merged), tuple(splits)))
+        for dim, merged in _merges(x, y):
+            if old[dim].lengths == tuple(y.shape[i] for i in merged):
+                for split in old[dim].splits:
+                    at = merged[split.dim]
+                    self._choose(y, at, Layout((y.shape[at],), (split.at(0),)))
+
+
+def _links(op: Op) -> Iterator[list[_Dimension]]:
+    if passes_on(op):
+        # A `cond`'s index and a `while`'s predicate are scalars, and so link nothing.
+        for x, y in flows(op):
+            pairs = zip(*(reversed(range(len(each.shape))) for each in (x, y)), strict=False)
+            yield from ([(x, i), (y, j)] for i, j in pairs)
+        return
+    for factor in linking_factors(op):
+        operands = zip(op.inputs, factor.in_dims, strict=True)
+        places = [*operands, *((y, factor.out_dim) for y in op.outputs)]
+        yield [(x, dim) for x, dim in places if dim is not None]
+
+
+def _merges(flat: Value, apart: Value) -> Iterator[tuple[int, list[int]]]:
+    """Yields each dimension of `flat` that a reshape merges from several of `apart`, with those."""
+    before = {i: math.prod(apart.shape[:i]) for i, n in enumerate(apart.shape) if n > 1}
+    for dim, length in enumerate(flat.shape):
+        start = math.prod(flat.shape[:dim])
+        merged = [i for i in before if start <= before[i] < start * length]
+        is_whole = math.prod(apart.shape[i] for i in merged) == length
+        if merged[1:] and is_whole and before[merged[0]] == start:
+            yield dim, merged
+
+
+def _is_numeric(x: Value) -> bool:
+    """Whether `x` is an array that can be padded, unlike random keys, a `Ref` or an empty one."""
+    if not (isinstance(x.aval, jax.core.ShapedArray) and x.size):
+        return False
+    return x.dtype != jax.dtypes.float0 and not jnp.issubdtype(x.dtype, jax.dtypes.extended)
