@@ -11,6 +11,7 @@ import dataclasses
 import datetime
 import functools
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,7 @@ def arguments() -> argparse.ArgumentParser:
     add("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     add("--stage", type=int, choices=[1, 2, 3], default=2)
     add("--model-axis", type=loop.positive, default=1, metavar="N", help="tensor parallelism")
+    add("--split-sequence", action="store_true", help="give each device a part of every row")
     add("--offload", action="store_true", help="keep the optimizer's state on the host")
     add("--memory", metavar="SIZE", help="a device's budget, such as 80GB, or auto")
     return parser
@@ -146,20 +148,28 @@ def read_rows(
     return rows, settings
 
 
-def choose_attention(mesh: Mesh, config: Config, width: int) -> attention.Attend:
+def choose_attention(mesh: Mesh, config: Config, width: int, is_split: bool) -> attention.Attend:
     device = jax.local_devices()[0]
     lacks = attention.why_not_cudnn(device, config.dtype, config.head_dim, width)
     if device.platform == "gpu":
         loop.say(f"Attention is XLA's: cuDNN needs {lacks}." if lacks else "Attention is cuDNN's.")
-    return attention.attend if lacks else attention.on_each_device(mesh, config.num_key_value_heads)
+    if lacks or is_split:  # For a split sequence, jaxzero gives each device some of the heads.
+        return functools.partial(attention.attend, implementation="xla" if lacks else "cudnn")
+    return attention.on_each_device(mesh, config.num_key_value_heads)
 
 
 def main(args: argparse.Namespace) -> None:
     if jax.device_count() % args.model_axis:
         sys.exit(f"--model-axis must divide the number of devices, {jax.device_count()}.")
     mesh = Mesh(np.reshape(jax.devices(), (-1, args.model_axis)), ("data", "model"))
-    if args.batch % (multiple := mesh.shape["data"] * args.microbatches):
-        sys.exit(f"--batch must be a multiple of {multiple}: data-parallel devices x microbatches.")
+    if args.split_sequence and args.batch % args.microbatches:
+        sys.exit(f"--batch must be a multiple of --microbatches, {args.microbatches}.")
+    multiple = mesh.shape["data"] * args.microbatches
+    if args.batch % multiple and not args.split_sequence:
+        sys.exit(
+            f"--batch must be a multiple of {multiple}: data-parallel devices x microbatches. "
+            "For fewer rows, pass --split-sequence."
+        )
 
     if args.adapter_only and not args.lora:
         sys.exit("--adapter-only exports adapters, and there are none. Pass --lora RANK too.")
@@ -192,7 +202,10 @@ def main(args: argparse.Namespace) -> None:
     loop.say(f"{rows.summary} The run is {args.steps * args.batch / len(rows.train):.3g} epochs.")
     settings = {name: getattr(args, name) for name in SETTINGS} | settings
     run = loop.Loop(args, mesh, rows, args.batch, settings | dataclasses.asdict(config))
-    attend, memory = choose_attention(mesh, config, rows.width), args.memory
+    if args.split_sequence:  # Padding gives each device as many tokens, and cuDNN an even number.
+        run.spec = P(None, "data")
+        rows.width += -rows.width % math.lcm(mesh.shape["data"], 2)
+    attend, memory = choose_attention(mesh, config, rows.width, args.split_sequence), args.memory
     loss_fn = functools.partial(answer_loss, graph, attend=attend)
     with loop.errors_as_messages():
         train_step = jaxzero.train_step(loss_fn, tx, microbatches=args.microbatches, memory=memory)

@@ -172,10 +172,11 @@ class Loop:
     losses: list[float] = dataclasses.field(default_factory=list)  # One for each step so far.
     # Given a step's batch and its seconds, it returns figures to show beside the loss.
     meter: Callable[[Any, float], list[str]] = lambda batch, seconds: []
+    spec: P = dataclasses.field(default_factory=lambda: P("data"))  # Of each array of a batch.
 
     def on_mesh(self, batch: Any) -> Any:
         """Each process feeds its own devices' part of a batch."""
-        sharding = NamedSharding(self.mesh, P("data"))
+        sharding = NamedSharding(self.mesh, self.spec)
         return jax.tree.map(
             lambda x: jax.make_array_from_callback(x.shape, sharding, lambda index: x[index]), batch
         )

@@ -17,8 +17,9 @@ from safetensors.numpy import load_file
 import jaxzero
 from benchmarks.workloads.finetuning import plain_optax
 from common import hub, loop
-from finetuner import llama_files, meter
+from finetuner import attention, llama_files, meter
 from finetuner.packing import Rows
+from tests.support import cudnn
 from tests.support.finetuning import TEMPLATE, chat, numpy_loss, tiny_model
 
 
@@ -96,6 +97,20 @@ def test_a_run_resumes_in_another_layout_and_follows_optax(tmp_path, monkeypatch
     (model / "chats.jsonl").write_text((model / "chats.jsonl").read_text().replace(" a ", " b ", 1))
     with pytest.raises(SystemExit, match="has chats="):
         finetune_llama.main(args)
+
+
+@pytest.mark.parametrize("has_kernel", [False, True])
+def test_a_split_row_of_packed_chats_follows_optax(model, monkeypatch, capsys, has_kernel):
+    monkeypatch.setitem(loop.OPTIMIZERS, "adamw", lambda rate, *_, **__: optax.sgd(rate, 0.9))
+    if has_kernel:
+        cudnn.install(monkeypatch)
+        monkeypatch.setattr(attention, "why_not_cudnn", lambda *_: None)
+    flags = "--dtype float32 --steps 3 --batch 1 --learning-rate 0.03 --context 45 --stage 3"
+    finetune_llama.main(args := arguments(model, f"{flags} --split-sequence"))
+    assert max(map(len, read_rows(args, model)[0].train)) > 1
+    assert check_run(args, model, capsys.readouterr().out, tolerance=1e-4)
+    if has_kernel:
+        assert {shape[2] for shape, _ in cudnn.SHAPES} == {1}  # Each device has one head.
 
 
 @pytest.mark.any_jax

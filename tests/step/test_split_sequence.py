@@ -248,3 +248,20 @@ def test_a_kernel_by_heads_costs_all_to_alls_and_no_gather(loss):
     )
     in_layers = {kind for kind, _, count, _ in hlo.Module(text, 4).collectives() if count > 1}
     assert in_layers == {"all-to-all", "reduce-scatter"}
+
+
+@pytest.mark.parametrize("name", SPLITS)
+def test_the_estimate_counts_each_devices_own_tokens(name):
+    """Attention is left out, so that a device has the same work as with sequences of its own."""
+    tx, tokens = split(name, 4096)
+    mesh, axes = tx.context.mesh.abstract_mesh, tx.context.data_axes
+    tx, params = sgd(mesh, axes), jax.eval_shape(weights)
+    loss = functools.partial(shifts_tokens, attend=lambda q, k, v: q)
+
+    def activations(shape, spec):
+        batch = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=NamedSharding(mesh, spec))
+        plan = jaxzero.train_step(loss, tx).plan(params, jax.eval_shape(tx.init, params), batch)
+        return plan.peak.activations
+
+    separate = activations((mesh.size, tokens.size // mesh.size + 1), P(axes))
+    assert 0.9 < activations(tokens.shape, SPLITS[name][2]) / separate < 1.25

@@ -43,6 +43,7 @@ def install(monkeypatch):
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91200)
     for check in ("check_is_flash_attention", "check_layout"):  # They ask for a GPU, and for bf16.
         monkeypatch.setattr(cudnn, check, lambda *args, **kwargs: None)
+    monkeypatch.setattr(cudnn, "get_large_negative_number", lambda dtype: jnp.asarray(-1e9, dtype))
     kernels = {
         cudnn._dot_product_attention_fwd_p: _forward,
         cudnn._dot_product_attention_bwd_p: _backward,
