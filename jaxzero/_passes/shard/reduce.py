@@ -250,7 +250,7 @@ class _Reduction:
 
 
 def _as_sum(value: Value, splits: Splits, dtype: DType) -> Value:
-    return like(value, splits=splits, dtype=dtype, is_partial=False, rows=None, name="")
+    return like(value, splits=splits, dtype=dtype, is_partial=False, rows=(), name="")
 
 
 def _terms(op: Op) -> list[Value]:
