@@ -60,7 +60,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", type=int, default=range(len(CASES)), metavar="ROW")
     args, mesh = parser.parse_args(), mesh_for("h100-8")
-    rows = [["Sequences x tokens", "Budget", "jaxzero", "Matmuls recomputed", "Most runs of a collective"]]
+    rows = [
+        [
+            "Sequences x tokens",
+            "Budget",
+            "jaxzero",
+            "Matmuls recomputed",
+            "Most runs of a collective",
+        ]
+    ]
     for i in args.only:
         rows.append(row_for(mesh, CASES[i]))
         print(rows[-1], file=sys.stderr)

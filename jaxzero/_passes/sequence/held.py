@@ -15,6 +15,7 @@ Below, 63 tokens are held as 64:
 The program has been differentiated, so no gradient flows through the padding.
 """
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -26,7 +27,8 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxzero._ir.analysis import prune
+from jaxzero._comm.collectives import Combine
+from jaxzero._ir.analysis import every_op, prune
 from jaxzero._ir.factors import Factor
 from jaxzero._ir.graph import Block, Op, Origin, Value, like
 from jaxzero._ir.spmd.propagate import neutral
@@ -44,7 +46,7 @@ _PROMISES = {"indices_are_sorted", "unique_indices"}
 @verified
 def with_arrays_held(group: Group, block: Block, dims: Dimensions) -> Block:
     """The block's arguments and results stay as the model has them."""
-    writer = _Writer(group, dims)
+    writer = _Writer(group, block, dims)
     for x in (*block.arguments, *block.captures):
         writer.define(x, x, dims.form(x).only(()))
     for op in block.ops:
@@ -56,22 +58,34 @@ def with_arrays_held(group: Group, block: Block, dims: Dimensions) -> Block:
 class _Writer:
     """Appends the new operations to `ops`."""
 
-    def __init__(self, group: Group, dims: Dimensions) -> None:
+    def __init__(self, group: Group, block: Block, dims: Dimensions) -> None:
         self.ops, self._origin = list[Op](), Origin.nowhere()
         self._group, self._form = group, functools.cache(dims.form)
         self._versions: dict[tuple[Value, Form], Value] = {}
+        # What is summed is cleared where it is made. XLA fuses that, and stores one array, not two.
+        self._summed: dict[Value, set[int]] = collections.defaultdict(set)
+        for op in every_op(block):
+            for factor in (x for x in self._factors(op) if x.combine == "sum"):
+                for x, dim in zip(op.inputs, factor.in_dims, strict=True):
+                    if dim is not None and self._form(x)[dim].is_padded:
+                        self._summed[x].add(dim)
 
     def define(self, x: Value, new: Value, form: Form, spec: P | None = None) -> None:
         """Records that `new` is the model's `x` in this `form`, and makes its held version.
 
         `spec` is given for a result of a `shard_map`, and says how that has split it.
         """
-        held, self._versions[x, form] = self._form(x), new
+        held = self._form(x)
+        if x not in self._summed:
+            self._versions[x, form] = new
         if form != held:
             new = self._emit(lambda x: moved(x, form, held), new)
             new = new if spec is None else self._constrained(new, held, spec)
         if form != held or spec is not None:
-            self._versions[x, held] = self._pinned(new, held)
+            new = self._pinned(new, held)
+        for dim in sorted(self._summed.get(x, ())):
+            new = self._cleared(new, dim, held[dim], "sum")
+        self._versions[x, held] = new
 
     def read(self, x: Value, form: Form, spec: P | None = None) -> Value:
         """Returns `x` in this `form`. `spec` is given for an operand of a `shard_map`."""
@@ -90,7 +104,7 @@ class _Writer:
         forms, params = list(map(self._form, arrays)), op.params
         if op.name == "reshape" and params["dimensions"] is None and self._reshape(op, *forms):
             return
-        factors = [] if passes_on(op) or all(x.is_plain for x in forms) else self._factors(op)
+        factors = self._factors(op)
         kept = zip(forms, self._kept_dims(op, factors), strict=True)
         forms, count = [form.only(dims) for form, dims in kept], len(op.inputs)
         is_mapped = op.name == "shard_map"
@@ -101,8 +115,8 @@ class _Writer:
             if factor.length_param:
                 name, at = factor.length_param
                 params = params | {name: replace_at(tuple(params[name]), at, layout.length)}
-            if factor.combine and layout.is_padded:
-                inputs = self._cleared(inputs, factor, layout)
+            if factor.combine in ("max", "min") and layout.is_padded:
+                inputs = [self._cleared(inputs[0], factor.in_dims[0], layout, factor.combine)]
             params = params | dict.fromkeys(params.keys() & _PROMISES, False)
         outputs = list(map(_shaped, op.outputs, forms[count:]))
         bodies = list(map(self._body, op.blocks))
@@ -122,6 +136,8 @@ class _Writer:
 
     def _factors(self, op: Op) -> list[Factor]:
         """The factors along which `op` is to run on arrays that are not as the model has them."""
+        if passes_on(op) or all(self._form(x).is_plain for x in op.inputs + op.outputs):
+            return []
         layouts = ((x, self._layout(op, x)) for x in linking_factors(op))
         counted = op.params["dimension"] if op.name == "iota" else -1  # It counts in the old order.
         return [
@@ -154,19 +170,16 @@ class _Writer:
         ops, self.ops = self.ops, outer
         return Block(arguments, ops, results)
 
-    def _cleared(self, operands: list[Value], factor: Factor, layout: Layout) -> list[Value]:
-        """Fills the padding along `factor` with what its reduction ignores."""
+    def _cleared(self, x: Value, dim: Any, layout: Layout, combine: Combine) -> Value:
+        """Fills the padding along `dim` with what a reduction by `combine` ignores."""
+        held, plain = Form([layout]), Form([layout]).only(())
 
-        def clear(x: jax.Array, dim: int) -> jax.Array:
-            held = Form([layout])
-            is_token = moved(jnp.ones(held.only(()).shape, bool), held.only(()), held)
-            fill = lax.full_like(x, neutral(factor.combine or "sum", x.dtype))
+        def clear(x: jax.Array) -> jax.Array:
+            is_token = moved(jnp.ones(plain.shape, bool), plain, held)
+            fill = lax.full_like(x, neutral(combine, x.dtype))
             return lax.select(lax.broadcast_in_dim(is_token, x.shape, [dim]), x, fill)
 
-        return [
-            x if dim is None else self._emit(functools.partial(clear, dim=dim), x)
-            for x, dim in zip(operands, factor.in_dims, strict=True)
-        ]
+        return self._emit(clear, x)
 
     def _pinned(self, x: Value, form: Form) -> Value:
         """Tells XLA and the later passes that `x` is split as its `form` says."""
