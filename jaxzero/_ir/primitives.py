@@ -38,6 +38,7 @@ PRODUCTS = Trait()  # It is linear in either of two operands, while the other is
 MATMULS = Trait()  # It is a matrix product or a convolution.
 REDUCTIONS = Trait()  # It reduces over "axes", and its partial results can be reduced again.
 ALONG_AN_AXIS = Trait()  # It mixes the elements along an axis in any other way, as a sort does.
+WINDOWS = Trait()  # XLA splits it as a sliding window, like a convolution or a pooling.
 ON_KEYS = Trait()  # It works on random keys.
 DRAWS = Trait()  # It draws numbers or keys from a key.
 KEEP_SIGNS = Trait()  # Its result is positive if all operands are, and not negative if none is.
@@ -169,7 +170,7 @@ _move(
     "concatenate", *_KEEPS_ALL, REGROUPINGS, STACKINGS, READS_FUSED, rule=factors.along("dimension")
 )
 _move("stack", *_KEEPS_ALL, REGROUPINGS, STACKINGS, rule=factors.stack)
-_move("pad", *_KEEPS_ALL, STACKINGS, *_FUSED, rule=factors.pad)
+_move("pad", *_KEEPS_ALL, STACKINGS, WINDOWS, *_FUSED, rule=factors.pad)
 _move("slice", *_TAKES_PART, *_FUSED, rule=factors.slicing("limit_indices"))
 _move("split", *_TAKES_PART, *_FUSED, rule=factors.along("axis"))
 _move("unstack", *_TAKES_PART, rule=factors.dropping("axis"))
@@ -205,12 +206,13 @@ declare("cumsum", *_ALONG, rule=factors.along("axis"), linear_in=ALL)
 declare("cumlogsumexp cummax cummin cumprod top_k", *_ALONG, rule=factors.along("axis"))
 declare("sort", *_ALONG, rule=factors.along("dimension"))
 declare("fft", ALONG_AN_AXIS, rule=factors.fft)
-declare("reduce_window_max reduce_window_min reduce_window_sum", rule=factors.windows)
-declare("select_and_scatter_add", rule=factors.windows)
+declare("reduce_window_max reduce_window_min reduce_window_sum", WINDOWS, rule=factors.windows)
+declare("select_and_scatter_add", WINDOWS, rule=factors.windows)
+declare("reduce_window select_and_gather_add select_and_scatter", WINDOWS)
 
 # Matrices.
 declare("dot_general", MATMULS, PRODUCTS, ON_SHARDS, COUNTS, rule=factors.dot_general)
-declare("conv_general_dilated", MATMULS, PRODUCTS, rule=factors.convolution)
+declare("conv_general_dilated", MATMULS, PRODUCTS, WINDOWS, rule=factors.convolution)
 declare("ragged_dot_general", MATMULS)
 _decomposition = functools.partial(declare, rule=factors.batched(2))
 _decomposition("cholesky", flops=1 / 3)

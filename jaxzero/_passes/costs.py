@@ -19,18 +19,21 @@ import math
 from collections.abc import Iterable
 
 import jax
+from jax.sharding import PartitionSpec as P
 
 from jaxzero._comm.backends import backend_of
 from jaxzero._comm.collectives import Collective
 from jaxzero._ir.analysis import every_op
 from jaxzero._ir.costs import flops, iterations
+from jaxzero._ir.cuts import factors_of
+from jaxzero._ir.factors import Factor
 from jaxzero._ir.graph import Op, Value
 from jaxzero._ir.primitives import ELEMENTWISE, MATMULS, PRICED_AS_ATTENTION, RESHAPES
 from jaxzero._passes.program import ADD_LAYER, GET_LAYER, SET_LAYER, Program
 from jaxzero._passes.records import records_of
 from jaxzero._passes.rows import Rows, sequence_axes, spread
 from jaxzero._sharding.group import Group
-from jaxzero._sharding.sharding import Split
+from jaxzero._sharding.sharding import Split, names_in
 
 _CACHED = 0.7  # The time of a byte that is in a cache, as a kernel sees it on a CPU.
 
@@ -51,7 +54,7 @@ class Costs:
         shapes = [x.shape for x in program.weights]
         self._weight_shapes = {tuple(sorted(x)) for shape in shapes for x in (shape, shape[1:])}
 
-        self.rows, self._sequence = Rows(block, group.workers), sequence_axes(block)
+        self.rows, self._sequence = Rows(block, group.workers, unevenly=True), sequence_axes(block)
         # An array that is not from the batch, such as zeros, is split like others of its shape.
         by_shape = {x.shape: rows for x, rows in self.rows.items() if x.shape not in shapes}
         values = (x for op in every_op(block) for x in op.outputs if not (x.is_partial or x.name))
@@ -69,12 +72,18 @@ class Costs:
         """The splits of `x` along the tokens of a sequence."""
         return [split for split in self.rows.get(x, ()) if self._sequence & set(split.axes)]
 
-    def resplits_tokens(self, op: Op) -> bool:
-        """Whether `op` is a constraint that trades a split of the tokens, as for one of heads."""
-        if op.name != "sharding_constraint":
+    def exchanges_tokens(self, op: Op, way: Factor) -> bool:
+        """Whether each part of `op` along the factor `way` would send tokens to other devices."""
+        dims = [next((split.dim for split in self.tokens(x)), None) for x in op.inputs]
+        if all(dim is None for dim in dims):
             return False
-        before, after = map(self.tokens, op.inputs + op.outputs)
-        return bool(before) and before != after
+        if op.name == "sharding_constraint":  # It may gather them, or trade their split for heads'.
+            entry = [*op.params["sharding"].spec, *[None] * len(op.inputs[0].shape)][dims[0] or 0]
+            return entry is not P.UNCONSTRAINED and self._sequence.isdisjoint(names_in(entry))
+        if any(dim is not None and dim == own for dim, own in zip(dims, way.in_dims, strict=True)):
+            return False  # Each part has some tokens of each device, and the loop sees to the rest.
+        is_total = way.out_dim is None or self.is_like_a_weight(op.outputs[0])
+        return not any(x.keeps(dims) and (is_total or not x.combine) for x in factors_of(op))
 
     def nbytes(self, x: Value) -> int:
         """Returns the bytes of `x` in one device's memory."""

@@ -9,7 +9,7 @@ reshard, and never changes a result.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from jaxzero._ir.analysis import every_op
 from jaxzero._ir.cuts import factor_for, factors_of, site_of
@@ -17,6 +17,7 @@ from jaxzero._ir.dataflow import Forward
 from jaxzero._ir.factors import Dim
 from jaxzero._ir.graph import Block, Op, Value
 from jaxzero._ir.primitives import ELEMENTWISE, RULES, SIDE_BY_SIDE
+from jaxzero._sharding.batches import token_axes
 from jaxzero._sharding.sharding import Sharding, Splits, names_in
 from jaxzero._sharding.types import Axes
 
@@ -25,12 +26,13 @@ class Rows(dict[Value, Splits]):
     """The splits of each value of `block` that has any, over data axes of `n` devices in all.
 
     They start from the `rows` of its arguments, and of the constraints that `sequence` has added.
+    XLA splits tokens even where the devices do not divide them. Those count only if `unevenly`.
     """
 
-    def __init__(self, block: Block, n: int) -> None:
+    def __init__(self, block: Block, n: int, unevenly: bool = False) -> None:
         pinned = (op.outputs[0] for op in every_op(block) if op.name == "sharding_constraint")
         given = {x: x.rows for x in (*block.arguments, *block.captures, *pinned) if x.rows}
-        super().__init__(spread(block, given))
+        super().__init__(spread(block, given, sequence_axes(block) if unevenly else ()))
         self._n = n
 
     def parts(self, x: Value, dim: Dim = None) -> int:
@@ -55,22 +57,26 @@ class Rows(dict[Value, Splits]):
         return None if any(x.is_padded for x in shardings) else found
 
 
-def spread(block: Block, given: Mapping[Value, Splits]) -> dict[Value, Splits]:
+def spread(
+    block: Block, given: Mapping[Value, Splits], uneven: Collection[str] = ()
+) -> dict[Value, Splits]:
     """Returns the splits of the values of `block`, if those that are `given` have these."""
     found: dict[Value, Splits] = {}
     for split in sorted({split.at(0) for splits in given.values() for split in splits}):
         dims = {x: own.dim for x, splits in given.items() for own in splits if own.at(0) == split}
-        for x, dim in find_rows(block, dims, split.axes, split.n).items():
+        for x, dim in find_rows(block, dims, split.axes, split.n, split.axes[0] in uneven).items():
             found[x] = (*found.get(x, ()), split.at(dim))
     return found
 
 
-def find_rows(block: Block, given: Mapping[Value, int], axes: Axes, n: int) -> dict[Value, int]:
+def find_rows(
+    block: Block, given: Mapping[Value, int], axes: Axes, n: int, unevenly: bool = False
+) -> dict[Value, int]:
     """Follows one split, over the `n` devices along `axes`. Returns the dimension that it cuts.
 
-    A value is left out unless the devices can split its rows evenly.
+    A value is left out unless the devices can split its rows evenly, or may do so `unevenly`.
     """
-    finder = _RowFinder({x: dim for x, dim in given.items() if _divides(x, dim, n)}, axes, n)
+    finder = _RowFinder(given, axes, n, unevenly)
     finder.visit(block)
     return finder.facts
 
@@ -83,14 +89,16 @@ def summed_dims(op: Op, dims: Sequence[Dim]) -> Sequence[Dim] | None:
     return next((x.in_dims for x in sums), None)
 
 
-def _divides(value: Value, dim: int, n: int) -> bool:
-    return dim in range(len(value.shape)) and value.size > 0 and value.shape[dim] % n == 0
-
-
 class _RowFinder(Forward[int]):
-    def __init__(self, given: dict[Value, int], axes: Axes, n: int) -> None:
-        super().__init__(given.copy())
-        self._given, self._axes, self._n = given, axes, n
+    def __init__(self, given: Mapping[Value, int], axes: Axes, n: int, unevenly: bool) -> None:
+        self._axes, self._n, self._unevenly = axes, n, unevenly
+        self._given = {x: dim for x, dim in given.items() if self._divides(x, dim)}
+        super().__init__(self._given.copy())
+
+    def _divides(self, x: Value, dim: int) -> bool:
+        if dim not in range(len(x.shape)) or not x.size:
+            return False
+        return x.shape[dim] % self._n == 0 or (self._unevenly and x.shape[dim] > self._n)
 
     def transfer(self, op: Op) -> Sequence[Dim]:
         rows = self.facts
@@ -107,7 +115,7 @@ class _RowFinder(Forward[int]):
         guesses = (
             (x, _declared(op, x, self._axes) or _inferred(op, x, rows, self._n)) for x in op.outputs
         )
-        return [dims[0] if dims and _divides(x, dims[0], self._n) else None for x, dims in guesses]
+        return [dims[0] if dims and self._divides(x, dims[0]) else None for x, dims in guesses]
 
     def join(self, a: Dim, b: Dim) -> Dim:
         """A carry that starts as zeros gets its rows in the first iteration."""
@@ -143,5 +151,4 @@ def _inferred(op: Op, output: Value, rows: Mapping[Value, int], n: int) -> list[
 
 
 def sequence_axes(block: Block) -> set[str]:
-    """The data axes that split tokens: they cut a later dimension of an argument than its first."""
-    return {axis for x in block.arguments for split in x.rows if split.dim for axis in split.axes}
+    return token_axes(x.rows for x in block.arguments)

@@ -1,12 +1,12 @@
 """Finds the dimension of each array of a batch that counts its rows, from shapes and specs."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from jax.sharding import PartitionSpec as P
 
 from jaxzero._sharding.group import Group
-from jaxzero._sharding.sharding import Split, Splits, names_in, others
+from jaxzero._sharding.sharding import Split, Splits, axes_of, names_in, others
 from jaxzero._sharding.types import Axes, Shape
 
 Dims = tuple[int | None, ...]  # Each array's row dimension, or None if it has no rows.
@@ -64,3 +64,9 @@ def data_splits(group: Group, spec: P, batch: Sequence[P]) -> Splits:
     each = sorted([others(axes, sum(later, ())), *later])
     dims = ((x, split_dim(spec, x)) for x in each)
     return tuple(Split(False, x, group.size(x), dim) for x, dim in dims if dim is not None)
+
+
+def token_axes(batch: Iterable[Splits]) -> set[str]:
+    """The axes that split a sequence, as they cut later dimensions of the `batch` only."""
+    splits = [split for each in batch for split in each]
+    return set(axes_of(splits)) - set(axes_of(split for split in splits if split.dim == 0))

@@ -4,7 +4,8 @@
 It takes five steps, and this file has them in order:
 
 1. Trace the loss on plain arrays, so that it never sees a shard.
-2. Run the loss's passes, which must come before differentiation. Only a memory budget has any.
+2. Run the loss's passes, which must come before differentiation. Only a memory budget or a split
+   sequence has any.
 3. Differentiate. The result is one graph of the forward and the backward pass.
 4. Run the passes, which add the all-gathers and reduce-scatters to that graph.
 5. Lower the graph back to JAX. `Built.run` does that, where the program is to run.
@@ -91,6 +92,7 @@ class Loss(NamedTuple):
             weight as a plain array.
         example: The arguments that differ between devices, such as one microbatch.
         graph: The result of `differentiate`, if the caller has it already.
+        splits_tokens: Whether the batch is split along a later dimension than its first.
     """
 
     group: Group
@@ -100,6 +102,7 @@ class Loss(NamedTuple):
     fn: Callable[[list[Any], PyTree], tuple[Any, PyTree]]
     example: PyTree = ()
     graph: Graph | None = None
+    splits_tokens: bool = False
 
 
 @jax.tree_util.register_static
@@ -124,6 +127,7 @@ class Report:
 
 def differentiate(loss: Loss) -> Graph:
     group, wanted, remats = loss.group, loss.wanted, list[Op]()
+    is_budgeted = bool(wanted.goal and not wanted.goal.as_written)
 
     def gradients(weights: list[Any], example: PyTree) -> tuple[Leaves, PyTree]:
         def forward(trained: Leaves) -> tuple[Any, PyTree]:
@@ -131,17 +135,20 @@ def differentiate(loss: Loss) -> Graph:
             return loss.fn([trained.get(i, x) for i, x in enumerate(weights)], example)
 
         def rewritten(trained: Leaves) -> tuple[Any, PyTree]:
-            # 2. The loss's passes. The budget, not the model, decides what is recomputed.
+            # 2. The loss's passes.
             block, shapes = trace_model(
                 forward, jax.tree.map(jax.typeof, trained), keep=Keep.REMATS
             )
-            remats.extend(op for op in every_op(block) if op.primitive is REMAT)
-            block = with_views_first(with_rows_batched(without_remats(block)))
+            if is_budgeted:  # The budget, not the model, decides what is recomputed.
+                remats.extend(op for op in every_op(block) if op.primitive is REMAT)
+                block = without_remats(block)
+            block = with_rows_batched(block)
+            block = with_views_first(block) if is_budgeted else block
             results = evaluate(block, jax.tree.leaves(trained))
             return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
         # 3. Differentiate. This is `jax.grad`, with a mark where the backward pass starts.
-        fn = rewritten if wanted.goal and not wanted.goal.as_written else forward
+        fn = rewritten if is_budgeted or loss.splits_tokens else forward
         if not wanted.needed:
             return {}, fn({})[1]
         value, pull_back, rest = jax.vjp(fn, {i: weights[i] for i in wanted.needed}, has_aux=True)

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jaxzero._ir.graph import Block
 from jaxzero._ir.trace import Keep, trace_model
 from jaxzero._passes.loss.microbatches import Roles
-from jaxzero._sharding.batches import data_splits
+from jaxzero._sharding.batches import data_splits, token_axes
 from jaxzero._sharding.mapping import constrain, unsharded_along
 from jaxzero._sharding.shard import shards_as_arrays
 from jaxzero._sharding.sharding import Splits, restricted
@@ -80,7 +80,9 @@ class Model:
     def loss(self, fn: LossFn, example: Microbatch, needed: Sequence[int] | None = None) -> Loss:
         """`fn` with this model's weights. By default, all the wanted gradients are `needed`."""
         wanted = self.wanted if needed is None else self.wanted._replace(needed=needed)
-        return Loss(self.group, wanted, self.weights.held, self._names, fn, (example, self.state))
+        loss = Loss(self.group, wanted, self.weights.held, self._names, fn, (example, self.state))
+        rows = self.rows([x.shape for x in self.batch], self.specs)
+        return loss._replace(splits_tokens=bool(token_axes(rows.values())))
 
     def build(self, loss: Loss, **options: Any) -> Built:
         """Calls `build`, and keeps the report."""

@@ -19,6 +19,7 @@ from tests.support.harness import (
     assert_like_one_device,
     mesh_of,
     needs_cpu,
+    one_step,
     random_tree,
     sgd,
     tmap,
@@ -65,7 +66,20 @@ def shifts_and_flattens_logits(p, tokens):
     return losses.sum(where=labels > 20) / (labels > 20).sum()
 
 
-LOSSES = [shifts_tokens, rolls_labels, flattens, shifts_and_flattens_logits]
+def like_pytorch(p, tokens):
+    """Attention merges rows and heads, and the labels are picked with an index for each row."""
+
+    def attend(q, *_):
+        flat = q.swapaxes(1, 2).reshape(-1, q.shape[1], HEAD)
+        scores = (flat @ flat.mT).reshape(len(q), -1, *[q.shape[1]] * 2) + jnp.tri(q.shape[1])
+        mixed = jax.nn.softmax(scores).reshape(len(flat), *scores.shape[2:]) @ flat
+        return mixed.reshape(len(q), -1, *flat.shape[1:]).swapaxes(1, 2)
+
+    logits = (hidden(p, tokens, attend) @ p["head"]).reshape(-1, VOCABULARY)
+    return -jax.nn.log_softmax(logits)[jnp.arange(tokens.size), tokens.reshape(-1)].mean()
+
+
+LOSSES = [shifts_tokens, rolls_labels, flattens, shifts_and_flattens_logits, like_pytorch]
 SPLITS = {
     "one sequence": ({"data": 4}, 1, P(None, "data")),
     "three sequences": ({"data": 4}, 3, P(None, "data")),
@@ -89,7 +103,7 @@ def compiled(tx, loss, tokens, **options):
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", SPLITS)
 @pytest.mark.parametrize("loss", LOSSES)
-def test_it_matches_one_device_and_no_logits_are_gathered(loss, name):
+def test_it_matches_one_device_and_gathers_no_logits_or_scores(loss, name):
     tx, tokens = split(name, 128, stage=3)
     assert_like_one_device(tx, loss, weights(), tokens)
     needs_cpu()
@@ -102,6 +116,13 @@ def test_it_matches_one_device_and_no_logits_are_gathered(loss, name):
     ]
     rows = {int(np.prod(x[:-1])) for x in arrays if x[-1:] == [VOCABULARY]} - {WIDTH}
     assert max(rows) == tokens.size // tx.context.mesh.size
+    assert not [
+        x for x in arrays if len(x) > 2 and min(x[-2:]) >= 127 and max(x[:-2]) > 1
+    ]  # Scores.
+
+
+def kernel_of(x, length):
+    return x[0, :length, :, None] * x[0, :length, None]
 
 
 MIXERS = {
@@ -127,6 +148,14 @@ MIXERS = {
     "convolution": lambda x: lax.conv(
         x.swapaxes(1, 2), jnp.ones((WIDTH, WIDTH, 3)) / 50, (1,), "VALID"
     ).swapaxes(1, 2),
+    "transposed convolution": lambda x: lax.conv_transpose(x, kernel_of(x, 4), (3,), "VALID") / 9,
+    "upsampling": lambda x: lax.conv_transpose(x, kernel_of(x, 4), (2,), "SAME") / 9,
+    "padded convolution": lambda x: lax.conv_transpose(x, kernel_of(x, 1), (1,), [(3, 2)]) / 9,
+    "max pooling": lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 2, 1), (1, 1, 1), "VALID"),
+    "average pooling": lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 2, 1), (1, 3, 1), "VALID"),
+    "strided slice": lambda x: lax.slice_in_dim(x, 1, None, 4, 1),
+    "slice out of bounds": lambda x: lax.dynamic_slice_in_dim(x, 5 * (x.max() > 0), 12, 1),
+    "flat twice": lambda x: jnp.repeat(x.reshape(-1, WIDTH), 2, 0).reshape(len(x), -1, WIDTH),
     "flat positions": lambda x: (
         (flat := x.reshape(-1, WIDTH)) * jnp.cos(lax.broadcasted_iota(float, flat.shape, 0))
     ).reshape(x.shape),
@@ -265,3 +294,37 @@ def test_the_estimate_counts_each_devices_own_tokens(name):
 
     separate = activations((mesh.size, tokens.size // mesh.size + 1), P(axes))
     assert 0.9 < activations(tokens.shape, SPLITS[name][2]) / separate < 1.25
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_kernels_gradient_is_not_split_along_its_window(rows):
+    """With one row, the compiler takes the sum, and the kernel's shards lie along its window."""
+
+    def loss(p, x):
+        return jnp.sin(lax.conv_transpose(x, p["w"], (3,), "VALID")).mean()
+
+    batch = random_tree({"x": (rows, 32, 3)})["x"]
+    assert_like_one_device(sgd(), loss, random_tree({"w": (4, 3, 3)}), batch)
+
+
+def test_an_uneven_result_is_returned_whole():
+    def loss(p, tokens):
+        picked = jnp.take(p["embed"][tokens], tokens[0, 1:], 1, mode="wrap")
+        return picked.mean(), picked.swapaxes(0, 1)
+
+    tx, tokens = split("two data axes", 12)
+    metrics, _ = one_step(tx, loss, weights(), tokens, options={"has_aux": True})
+    assert_close(metrics.aux, loss(weights(), np.asarray(tokens))[1])
+
+
+def test_cudnn_with_learned_queries(monkeypatch):
+    def loss(p, tokens, attend=textbook):
+        def pooled(q, k, v):
+            return q + attend(jnp.ones((len(q), 2, *q.shape[2:])), k, v, is_causal=False)[:, :1]
+
+        return shifts_tokens(p, tokens, pooled)
+
+    cudnn.install(monkeypatch)
+    tx, tokens = split("one sequence")
+    with_kernel = functools.partial(loss, attend=kernel)
+    assert_like_one_device(tx, with_kernel, weights(), tokens, reference=loss)

@@ -23,7 +23,7 @@ from jaxzero._passes.sequence.held import with_arrays_held
 
 def keep_sequence_split(program: Program) -> Program:
     group, block = program.group, program.block
-    if group.mapped or group.workers == 1 or not sequence_axes(block):
+    if group.mapped or group.workers == 1 or not (axes := sequence_axes(block)):
         return program
     # On Explicit axes, the model's own types say how each array is split.
     meshes = meshes_of(x for op in every_op(block) for x in op.outputs)
@@ -32,6 +32,6 @@ def keep_sequence_split(program: Program) -> Program:
     block = with_calls_inlined(block)
     dims = Dimensions(block)
     if any(op.name in CUDNN_ATTENTION for op in every_op(block)):
-        block = rewrite(block, lambda op: by_heads(group, op, dims))
+        block = rewrite(block, lambda op: by_heads(group, op, dims, axes))
         dims = Dimensions(block)
     return program._replace(block=with_arrays_held(group, block, dims))

@@ -86,17 +86,26 @@ class Dimensions:
                         self._choose(y, dim, layout._replace(lengths=(y.shape[dim],)))
 
     def _through_reshape(self, x: Value, y: Value) -> None:
-        old = self.form(x)
-        for dim, merged in _merges(y, x):
-            splits = sorted(s.at(at) for at, i in enumerate(merged) for s in old[i].splits)
-            is_first_merge = all(len(old[i].lengths) == 1 for i in merged)
-            if is_first_merge and len({split.axes for split in splits}) == len(splits):
-                self._choose(y, dim, Layout(tuple(x.shape[i] for i in merged), tuple(splits)))
-        for dim, merged in _merges(x, y):
-            if old[dim].lengths == tuple(y.shape[i] for i in merged):
-                for split in old[dim].splits:
-                    at = merged[split.dim]
-                    self._choose(y, at, Layout((y.shape[at],), (split.at(0),)))
+        """A dimension of `y` merges some of those in the form of `x`, or is the start of one."""
+        parts, before = dict[int, Layout](), 1  # By the number of elements that lie in front.
+        for layout in self.form(x):
+            for at, n in enumerate(layout.lengths):
+                parts[before] = Layout((n,), tuple(s.at(0) for s in layout.splits if s.dim == at))
+                before *= n
+        for dim, length in enumerate(y.shape):
+            start = math.prod(y.shape[:dim])
+            if start not in parts or length <= 1:
+                continue
+            own = [x for at, x in parts.items() if start <= at < start * length]
+            splits = sorted(split.at(at) for at, x in enumerate(own) for split in x.splits)
+            layout = Layout(tuple(x.lengths[0] for x in own), tuple(splits))
+            in_order = layout._replace(lengths=(length,))
+            if not any(split.dim for split in splits) and own[0].is_plain and in_order.is_plain:
+                self._choose(y, dim, in_order)
+            elif math.prod(layout.lengths) == length and len({x.axes for x in splits}) == len(
+                splits
+            ):
+                self._choose(y, dim, layout)
 
 
 def _links(op: Op) -> Iterator[list[_Dimension]]:
@@ -110,17 +119,6 @@ def _links(op: Op) -> Iterator[list[_Dimension]]:
         operands = zip(op.inputs, factor.in_dims, strict=True)
         places = [*operands, *((y, factor.out_dim) for y in op.outputs)]
         yield [(x, dim) for x, dim in places if dim is not None]
-
-
-def _merges(flat: Value, apart: Value) -> Iterator[tuple[int, list[int]]]:
-    """Yields each dimension of `flat` that a reshape merges from several of `apart`, with those."""
-    before = {i: math.prod(apart.shape[:i]) for i, n in enumerate(apart.shape) if n > 1}
-    for dim, length in enumerate(flat.shape):
-        start = math.prod(flat.shape[:dim])
-        merged = [i for i in before if start <= before[i] < start * length]
-        is_whole = math.prod(apart.shape[i] for i in merged) == length
-        if merged[1:] and is_whole and before[merged[0]] == start:
-            yield dim, merged
 
 
 def _is_numeric(x: Value) -> bool:

@@ -10,6 +10,7 @@ A ring is no alternative: the kernel's backward pass ignores the cotangent of it
 """
 
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -36,16 +37,18 @@ class _Array(NamedTuple):
     repeats: int = 1
 
 
-def by_heads(group: Group, op: Op, dims: Dimensions) -> list[Op]:
+def by_heads(group: Group, op: Op, dims: Dimensions, sequence: Collection[str]) -> list[Op]:
+    """`sequence` holds the axes that split the tokens."""
     if op.name not in CUDNN_ATTENTION:
         return [op]
     heads = 1 if op.params["layout"] == _HEADS_FIRST else 2
     (query, key, _, bias, *_), form = op.inputs, dims.form(op.inputs[0])
-    if not (token_axes := axes_of(form[3 - heads].splits)):
+    row_axes = axes_of(form[0].splits) if form[0].is_plain else ()
+    token_axes = [x for x in others(group.context.data_axes, row_axes) if x in sequence]
+    if not token_axes:
         return [op]
     _require_independent_heads(op)
     head_axes = (*group.model_axes, *token_axes)
-    row_axes = others(axes_of(form[0].splits), head_axes) if form[0].is_plain else ()
     n, queries, keys = group.size(head_axes), query.shape[heads], key.shape[heads]
     padding = -queries % n
 

@@ -51,7 +51,9 @@ def with_arrays_held(group: Group, block: Block, dims: Dimensions) -> Block:
         writer.define(x, x, dims.form(x).only(()))
     for op in block.ops:
         writer.rewrite(op)
-    results = [writer.read(x, dims.form(x).only(())) for x in block.results]
+    # XLA may fail to gather an array that is split unevenly, so a result is gathered when padded.
+    forms = zip(block.results, map(dims.form, block.results), strict=True)
+    results = [writer.read(x, y.only(()), P() if y.shape != x.shape else None) for x, y in forms]
     return prune(Block(block.arguments, writer.ops, results))
 
 
@@ -70,33 +72,36 @@ class _Writer:
                     if dim is not None and self._form(x)[dim].is_padded:
                         self._summed[x].add(dim)
 
-    def define(self, x: Value, new: Value, form: Form, spec: P | None = None) -> None:
+    def define(
+        self, x: Value, new: Value, form: Form, spec: P | None = None, pins: bool = False
+    ) -> None:
         """Records that `new` is the model's `x` in this `form`, and makes its held version.
 
-        `spec` is given for a result of a `shard_map`, and says how that has split it.
+        `spec` is given for a result of a `shard_map`, and says how that has split it. With `pins`,
+        `new` is split as `x` is held even if it needs no other change.
         """
         held = self._form(x)
         if x not in self._summed:
             self._versions[x, form] = new
         if form != held:
             new = self._emit(lambda x: moved(x, form, held), new)
-            new = new if spec is None else self._constrained(new, held, spec)
-        if form != held or spec is not None:
+        if spec is not None and held.splits:
+            new = self._constrained(new, held, spec)
+        if pins or form != held or spec is not None:
             new = self._pinned(new, held)
         for dim in sorted(self._summed.get(x, ())):
             new = self._cleared(new, dim, held[dim], "sum")
         self._versions[x, held] = new
 
     def read(self, x: Value, form: Form, spec: P | None = None) -> Value:
-        """Returns `x` in this `form`. `spec` is given for an operand of a `shard_map`."""
+        """Returns `x` in this `form`. `spec` is given if its reader splits it anew."""
         held = self._form(x)
         if spec is None and (x, form) in self._versions:
             return self._versions[x, form]
         new = self._versions[x, held]
         if spec is not None and held.splits:
             # Otherwise the split of a kernel by heads spreads into the matmuls around it.
-            new = self._pinned(new, held)
-            new = new if form == held else self._constrained(new, held, spec)
+            new = self._constrained(self._pinned(new, held), held, spec)
         return new if form == held else self._emit(lambda x: moved(x, held, form), new)
 
     def rewrite(self, op: Op) -> None:
@@ -124,14 +129,20 @@ class _Writer:
         self.ops.append(new)
         self._origin = op.origin
         for each in zip(op.outputs, outputs, forms[count:], specs[count:], strict=True):
-            self.define(*each)
+            self.define(*each, pins=self._mixes_tokens(op, each[0]))
+
+    def _mixes_tokens(self, op: Op, result: Value) -> bool:
+        """Whether a split of `result` is in no factor of `op`, so that XLA might give it up."""
+        if passes_on(op) or op.name == "reshape" or not (splits := self._form(result).splits):
+            return False
+        return not {x.dim for x in splits} <= {x.out_dim for x in linking_factors(op)}
 
     def _reshape(self, op: Op, old: Form, new: Form) -> bool:
         """Merges or unmerges tokens in one move, as no flat array in the model's order is split."""
         if [x for x in old if len(x.lengths) > 1] == [x for x in new if len(x.lengths) > 1]:
             return False
         result = self._emit(lambda x: moved(x, old, new), self.read(op.inputs[0], old))
-        self.define(op.outputs[0], self._pinned(result, new), new)
+        self.define(op.outputs[0], result, new, pins=True)
         return True
 
     def _factors(self, op: Op) -> list[Factor]:
@@ -189,9 +200,10 @@ class _Writer:
         return x
 
     def _constrained(self, x: Value, form: Form, spec: P) -> Value:
-        """Splits `x` as `spec`. A dimension that neither names is left to XLA."""
-        entries = zip([*spec, *[None] * len(form)], form, strict=False)
-        spec = P(*(entry or (None if held.splits else P.UNCONSTRAINED) for entry, held in entries))
+        """Splits `x` as `spec`. A dimension that neither it nor `form` splits is left to XLA."""
+        known = {split.dim for split in form.splits}
+        entries = enumerate([*spec, *[None] * len(form)][: len(form)])
+        spec = P(*(entry or (None if dim in known else P.UNCONSTRAINED) for dim, entry in entries))
         sharding = NamedSharding(self._group.mesh_in_program, spec)
         return self._emit(lambda x: lax.with_sharding_constraint(x, sharding), x)
 

@@ -7,6 +7,7 @@ The model's own operations run as they were traced, unless a pass has marked the
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ from jaxzero._sharding.group import Group
 from jaxzero._sharding.mapping import run_mapped, unsharded_along
 from jaxzero._sharding.shard import fill_padding
 from jaxzero._sharding.sharding import Sharding, others, spec_of
-from jaxzero._step.lowering import lockstep, partials
+from jaxzero._step.lowering import lockstep, partials, windows
 
 
 class Lowering:
@@ -68,7 +69,9 @@ class Lowering:
         """Runs an operation of the model: on shards, on each device's rows, or as traced."""
         group = self._group
         if op.name == "dynamic_update_slice" and not op.task:
-            operands = _in_bounds(op, operands)
+            operands = operands[:2] + _in_bounds(operands[2:], op.inputs[0], op.inputs[1])
+        if op.name == "dynamic_slice" and not op.task and _may_split_a_slice(group, op):
+            operands = operands[:1] + _in_bounds(operands[1:], op.inputs[0], op.outputs[0])
         if op.name.startswith("scatter") and MISPLACES_ONE_UPDATE and not (op.task or group.mapped):
             is_one_update = op.inputs[1].size == op.inputs[1].shape[-1]
             operands = [*barrier(operands[:1]), *operands[1:]] if is_one_update else operands
@@ -79,6 +82,8 @@ class Lowering:
             return operands
         if not bodies and any(x.is_partial for x in op.outputs):
             return partials.run(group, op, operands)
+        if windows.is_doubtful(group, op):
+            return windows.run(group, op, operands)
         if bodies and op.params["diverges"] and lockstep.is_needed(group, op):
             with op.origin.restored(on_its_mesh=True):
                 return lockstep.control_flow(group, op, operands, bodies)
@@ -230,13 +235,18 @@ def _names(collective: Op) -> dict[int, str]:
     return {i: x.name for i, x in enumerate(collective.outputs)}
 
 
-def _in_bounds(op: Op, operands: list[Any]) -> list[Any]:
-    """Clamps the start of an update, which XLA fails to do along a dimension that it has split."""
-    whole, part = op.inputs[0].shape, op.inputs[1].shape
-    starts = zip(operands[2:], whole, part, strict=True)
-    return operands[:2] + [
-        jnp.clip(x, 0, min(a - b, jnp.iinfo(x.dtype).max)) if a > b else x for x, a, b in starts
-    ]
+def _in_bounds(starts: list[Any], whole: Value, part: Value) -> list[Any]:
+    """Clamps the start of a part, which XLA fails to do along a dimension that it has split."""
+    each = zip(starts, whole.shape, part.shape, strict=True)
+    return [jnp.clip(x, 0, min(a - b, jnp.iinfo(x.dtype).max)) if a > b else x for x, a, b in each]
+
+
+def _may_split_a_slice(group: Group, op: Op) -> bool:
+    """Whether a data axis could split the result of `op` along a dimension that it slices."""
+    (part,), whole = op.outputs, op.inputs[0]
+    sliced = {dim for dim, n in enumerate(part.shape) if 1 < n < whole.shape[dim]}
+    elsewhere = math.prod(split.n for split in part.rows if split.dim not in sliced)
+    return bool(sliced) and not group.mapped and elsewhere < group.workers
 
 
 def _first_element(x: jax.Array) -> jax.Array:

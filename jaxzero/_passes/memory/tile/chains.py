@@ -202,7 +202,7 @@ class ChainFinder:
         whole = (costs.nbytes(x) for x, _ in outputs if self.is_large(x))
         largest = max(self._limit, costs.nbytes(seed) / count, *whole)
         # Cutting a weight, or a dimension that a model axis splits, would communicate in every
-        # iteration. So would attention, if each tile held all tokens of a split sequence.
+        # iteration. So may a sum over a split sequence, unless the tiles cut its tokens.
         cuts = (cut for cut in inputs + outputs if cut[1] is not None)
         sends = any(costs.is_like_a_weight(cut[0]) or cut in costs.model_dims for cut in cuts)
         sends |= bool(costs.tokens(seed)) and not tokens
@@ -226,9 +226,9 @@ class ChainFinder:
                     continue
                 if len(meshes_of([seed, *op.inputs, *op.outputs])) > 1:  # A loop is on one mesh.
                     continue
-                if self._costs.resplits_tokens(op):
-                    continue
                 for way in _ways(op, seed.shape[dim]):
+                    if self._costs.exchanges_tokens(op, way):
+                        continue
                     cuts = [*zip(op.inputs, way.in_dims, strict=True), *_results(op, way)]
                     if (x, dims[x]) in (_results(op, way) if x in op.outputs else cuts):
                         ways[op] = way

@@ -1,0 +1,74 @@
+"""Keeps XLA from splitting an operation along its window, where that may go wrong.
+
+XLA splits a window by exchanging its halo. With strides, dilation or much padding, or in a
+maximum's gradient, that can give wrong numbers or abort, under plain `jit` too.
+Such a split may come from a split sequence, or from the shards of a kernel's gradient.
+
+To XLA, padding between elements is a dilated window too. It is the gradient of `x[::2]`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxzero._ir.analysis import meshes_of
+from jaxzero._ir.graph import Op
+from jaxzero._ir.primitives import WINDOWS
+from jaxzero._sharding.group import Group
+
+_SIZES = {"window_dimensions", "window_strides", "base_dilation", "window_dilation"}
+
+
+def is_doubtful(group: Group, op: Op) -> bool:
+    if op.name not in WINDOWS or group.mapped or group.mesh.size == 1:
+        return False
+    if any(mesh.explicit_axes for mesh in (group.mesh.abstract_mesh, *meshes_of(op.outputs))):
+        return False  # Its types say how it is split.
+    if op.name == "pad":
+        return op.inputs[0].size > 0 and any(x for _, _, x in op.params["padding_config"])
+    return True
+
+
+def run(group: Group, op: Op, operands: Sequence[Any]) -> list[jax.Array]:
+    with op.origin.restored(on_its_mesh=True):
+        if op.name == "pad":
+            return [_padded(operands[0], operands[1], op.params["padding_config"])]
+        return _with_whole_windows(group, op, operands)
+
+
+def _padded(x: Any, fill: Any, config: Sequence[tuple[int, int, int]]) -> jax.Array:
+    """`lax.pad`, by padding at the ends only. What lies between elements gets a dimension."""
+    for dim, (_, _, between) in enumerate(config):
+        if between:
+            x = lax.expand_dims(x, [dim + 1])
+            ends = [(0, between * (at == dim + 1), 0) for at in range(x.ndim)]
+            x = lax.collapse(lax.pad(x, fill, ends), dim, dim + 2)
+    return lax.pad(x, fill, [(low, high - between, 0) for low, high, between in config])
+
+
+def _with_whole_windows(group: Group, op: Op, operands: Sequence[Any]) -> list[jax.Array]:
+    """Runs `op` with no window split. XLA may still split the other dimensions."""
+
+    def whole(x: Any, dims: set[int]) -> jax.Array:
+        spec = P(*(None if dim in dims else P.UNCONSTRAINED for dim in range(len(x.shape))))
+        return lax.with_sharding_constraint(x, NamedSharding(group.mesh_in_program, spec))
+
+    *of_operands, of_results = _window_dims(op)
+    given = zip(operands, op.inputs, of_operands, strict=True)
+    results = op.bind(*(whole(x, dims) if value.shape else x for x, value, dims in given))
+    return [whole(x, of_results) for x in results]
+
+
+def _window_dims(op: Op) -> list[set[int]]:
+    """For each operand and then the results, the dimensions along which the window moves."""
+    params = op.params
+    if op.name == "conv_general_dilated":
+        return [set(spec[2:]) for spec in params["dimension_numbers"]]
+    sizes = (params[name] for name in _SIZES & params.keys())
+    each = enumerate(zip(params["padding"], *filter(None, sizes), strict=True))
+    dims = {dim for dim, (padding, *steps) in each if any(padding) or max(steps) > 1}
+    return [dims] * (len(op.inputs) + 1)
