@@ -171,7 +171,7 @@ _move(
 )
 _move("stack", *_KEEPS_ALL, REGROUPINGS, STACKINGS, rule=factors.stack)
 _move("pad", *_KEEPS_ALL, STACKINGS, WINDOWS, *_FUSED, rule=factors.pad)
-_move("slice", *_TAKES_PART, *_FUSED, rule=factors.slicing("limit_indices"))
+_move("slice", *_TAKES_PART, WINDOWS, *_FUSED, rule=factors.slicing("limit_indices"))
 _move("split", *_TAKES_PART, *_FUSED, rule=factors.along("axis"))
 _move("unstack", *_TAKES_PART, rule=factors.dropping("axis"))
 declare("tile", ON_SHARDS, rule=factors.tile)

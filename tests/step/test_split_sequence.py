@@ -328,3 +328,11 @@ def test_cudnn_with_learned_queries(monkeypatch):
     tx, tokens = split("one sequence")
     with_kernel = functools.partial(loss, attend=kernel)
     assert_like_one_device(tx, with_kernel, weights(), tokens, reference=loss)
+
+
+def test_a_strided_slice_of_a_strided_slice_of_the_rows():
+    def loss(w, x):
+        return jnp.sin(lax.slice_in_dim(lax.slice_in_dim(x * w, 2, 13, 3), 2, 3, 4)).sum()
+
+    arrays = random_tree({"w": (2,), "x": (16, 2)})
+    assert_like_one_device(sgd(mesh_of(8)), loss, arrays["w"], arrays["x"])

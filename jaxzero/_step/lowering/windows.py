@@ -4,7 +4,8 @@ XLA splits a window by exchanging its halo. With strides, dilation or much paddi
 maximum's gradient, that can give wrong numbers or abort, under plain `jit` too.
 Such a split may come from a split sequence, or from the shards of a kernel's gradient.
 
-To XLA, padding between elements is a dilated window too. It is the gradient of `x[::2]`.
+To XLA, `x[::2]` is a window too, and so is its gradient, which pads between elements. Those two
+need no gather, as a reshape can stand for the stride.
 """
 
 from collections.abc import Sequence
@@ -30,6 +31,9 @@ def is_doubtful(group: Group, op: Op) -> bool:
         return False  # Its types say how it is split.
     if op.name == "pad":
         return op.inputs[0].size > 0 and any(x for _, _, x in op.params["padding_config"])
+    if op.name == "slice":
+        is_strided = max(op.params["strides"] or (), default=1) > 1 and op.outputs[0].size > 0
+        return is_strided and not jax.dtypes.issubdtype(op.inputs[0].dtype, jax.dtypes.extended)
     return True
 
 
@@ -37,7 +41,20 @@ def run(group: Group, op: Op, operands: Sequence[Any]) -> list[jax.Array]:
     with op.origin.restored(on_its_mesh=True):
         if op.name == "pad":
             return [_padded(operands[0], operands[1], op.params["padding_config"])]
+        if op.name == "slice":
+            (x,) = op.bind(*operands, strides=None)
+            return [_strided(x, op.params["strides"])]
         return _with_whole_windows(group, op, operands)
+
+
+def _strided(x: jax.Array, strides: Sequence[int]) -> jax.Array:
+    for dim, stride in enumerate(strides):
+        if stride > 1:
+            ends = [(0, -n % stride * (at == dim), 0) for at, n in enumerate(x.shape)]
+            x = lax.pad(x, lax.full((), 0, x.dtype), ends)
+            x = x.reshape(*x.shape[:dim], -1, stride, *x.shape[dim + 1 :])
+            x = lax.index_in_dim(x, 0, dim + 1, keepdims=False)
+    return x
 
 
 def _padded(x: Any, fill: Any, config: Sequence[tuple[int, int, int]]) -> jax.Array:
