@@ -6,6 +6,7 @@ import pytest
 from jax import lax
 
 from jaxzero._comm import embeddings, operations
+from jaxzero._sharding.batches import by_rows
 from jaxzero._sharding.context import DistContext
 from jaxzero._sharding.group import Group
 from jaxzero._sharding.sharding import Sharding, Split
@@ -39,17 +40,17 @@ def group():
 
 @pytest.mark.parametrize("splits", [(by_zero(0),), (by_zero(1),), (COLUMNS, by_zero(0))])
 def test_the_rows_of_an_embedding(group, splits):
-    table = Sharding((67, 10), splits)
+    table, own = Sharding((67, 10), splits), by_rows(group)
     assert_recorded(
-        lambda shard, tokens: embeddings.take_rows(group, table, shard, tokens, CLIP, None),
+        lambda shard, tokens: embeddings.take_rows(group, table, shard, tokens, CLIP, None, own),
         (shards(group, table), TOKENS),
         embeddings.take_rows_records(group, table, ROWS),
         TOKEN_BYTES,
     )
     assert_recorded(
-        lambda tokens, rows: embeddings.sum_rows(group, table, tokens, rows, CLIP, (0, 0)),
+        lambda tokens, rows: embeddings.sum_rows(group, table, tokens, rows, CLIP, (own, own)),
         (TOKENS, ROWS),
-        embeddings.sum_rows_records(group, table, ROWS, (0, 0)),
+        embeddings.sum_rows_records(group, table, ROWS),
         TOKEN_BYTES,
     )
 
