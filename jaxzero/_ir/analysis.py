@@ -81,6 +81,11 @@ def meshes_of(values: Iterable[Value]) -> set[Any]:
     return {sharding.mesh for sharding in shardings if not sharding.mesh.empty}
 
 
+def has_explicit_axes(mesh: Any, values: Iterable[Value]) -> bool:
+    """Whether `mesh`, or one in the types of `values`, has an Explicit axis."""
+    return any(x.explicit_axes for x in (mesh.abstract_mesh, *meshes_of(values)))
+
+
 def axes_named_by(op: Op) -> set[object]:
     """Returns the mesh axes of a collective. For any other operation the set has no strings."""
     named = op.params.get("axis_name", op.params.get("axes"))

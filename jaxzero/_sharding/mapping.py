@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -98,6 +98,15 @@ def constrain(group: Group, x: jax.Array, spec: P) -> jax.Array:
         spec = restricted(spec, mesh.auto_axes)
         x = lax.with_sharding_constraint(x, NamedSharding(group.mesh_in_program, spec))
     return x
+
+
+def constrain_dims(
+    group: Group, x: Any, dims: Collection[int], spec: Sequence[Any] = ()
+) -> jax.Array:
+    """Splits `x` as `spec`, and not along any other of `dims`. Auto axes may split the rest."""
+    entries = enumerate([*spec, *[None] * (x.ndim - len(spec))])
+    partial = P(*(entry or (None if dim in dims else P.UNCONSTRAINED) for dim, entry in entries))
+    return lax.with_sharding_constraint(x, NamedSharding(group.mesh_in_program, partial))
 
 
 def unsharded_along(x: Any, dim: int | None = None) -> Any:

@@ -231,9 +231,12 @@ def data_of(x: Any) -> Any:
 
 def pad(x: jax.Array, split: Split) -> jax.Array:
     """Appends zeros to `x`, so that `split` divides it evenly."""
-    missing = -x.shape[split.dim] % split.n
-    widths = [(0, missing * (dim == split.dim)) for dim in range(x.ndim)]
-    return jnp.pad(x, widths) if missing else x
+    return pad_to_multiple(x, split.dim, split.n)
+
+
+def pad_to_multiple(x: jax.Array, dim: int, n: int) -> jax.Array:
+    missing = -x.shape[dim] % n
+    return jnp.pad(x, [(0, missing * (at == dim)) for at in range(x.ndim)]) if missing else x
 
 
 def take_shard(x: jax.Array, splits: Splits, part: Any = None) -> jax.Array:

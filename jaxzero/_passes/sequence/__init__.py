@@ -10,7 +10,7 @@ split tokens altogether.
     heads   runs cuDNN's attention on each device's share of the heads
 """
 
-from jaxzero._ir.analysis import every_op, meshes_of
+from jaxzero._ir.analysis import every_op, has_explicit_axes
 from jaxzero._ir.primitives import CUDNN_ATTENTION
 from jaxzero._ir.rewrite import rewrite
 from jaxzero._ir.trace import with_calls_inlined
@@ -26,8 +26,7 @@ def keep_sequence_split(program: Program) -> Program:
     if group.mapped or group.workers == 1 or not (axes := sequence_axes(block)):
         return program
     # On Explicit axes, the model's own types say how each array is split.
-    meshes = meshes_of(x for op in every_op(block) for x in op.outputs)
-    if any(mesh.explicit_axes for mesh in (group.mesh.abstract_mesh, *meshes)):
+    if has_explicit_axes(group.mesh, (x for op in every_op(block) for x in op.outputs)):
         return program
     block = with_calls_inlined(block)
     dims = Dimensions(block)

@@ -100,11 +100,10 @@ class Dimensions:
             splits = sorted(split.at(at) for at, x in enumerate(own) for split in x.splits)
             layout = Layout(tuple(x.lengths[0] for x in own), tuple(splits))
             in_order = layout._replace(lengths=(length,))
+            uses_axes_once = len({split.axes for split in splits}) == len(splits)
             if not any(split.dim for split in splits) and own[0].is_plain and in_order.is_plain:
                 self._choose(y, dim, in_order)
-            elif math.prod(layout.lengths) == length and len({x.axes for x in splits}) == len(
-                splits
-            ):
+            elif math.prod(layout.lengths) == length and uses_axes_once:
                 self._choose(y, dim, layout)
 
 

@@ -24,6 +24,7 @@ from jaxzero._ir.trace import emit_all
 from jaxzero._passes.sequence.dims import Dimensions
 from jaxzero._sharding.dtypes import at_least_float32
 from jaxzero._sharding.group import Group
+from jaxzero._sharding.shard import pad_to_multiple
 from jaxzero._sharding.sharding import axes_of, others
 
 _HEADS_FIRST = 1  # The kernel's "layout" for (row, head, token, feature).
@@ -83,7 +84,7 @@ def by_heads(group: Group, op: Op, dims: Dimensions, sequence: Collection[str]) 
             out_specs=list(map(spec, op.outputs, results)),
             check_vma=False,
         )
-        found = mapped(*(_widened(x, a, padding) for x, a in zip(arrays, operands, strict=False)))
+        found = mapped(*(_widened(x, a, n) for x, a in zip(arrays, operands, strict=False)))
         return [_narrowed(x, a, padding) for x, a in zip(found, results, strict=False)]
 
     ops: list[Op] = []
@@ -101,12 +102,11 @@ def _require_independent_heads(op: Op) -> None:
         )
 
 
-def _widened(x: jax.Array, array: _Array, padding: int) -> jax.Array:
+def _widened(x: jax.Array, array: _Array, devices: int) -> jax.Array:
     if array.heads is None:
         return x
     x = jnp.repeat(x, array.repeats, array.heads) if array.repeats > 1 else x
-    ends = [(0, padding * (dim == array.heads), 0) for dim in range(x.ndim)]
-    return lax.pad(x, jnp.zeros((), x.dtype), ends) if padding else x
+    return pad_to_multiple(x, array.heads, devices)
 
 
 def _narrowed(x: jax.Array, array: _Array, padding: int) -> jax.Array:

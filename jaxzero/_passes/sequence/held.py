@@ -24,7 +24,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxzero._comm.collectives import Combine
@@ -37,6 +36,7 @@ from jaxzero._ir.verify import verified
 from jaxzero._passes.sequence.dims import Dimensions, linking_factors, passes_on
 from jaxzero._passes.sequence.forms import Form, Layout, moved
 from jaxzero._sharding.group import Group
+from jaxzero._sharding.mapping import constrain_dims
 from jaxzero._sharding.sharding import replace_at, spec_of
 
 # Padded or reordered indices break these promises of a gather or a scatter.
@@ -202,10 +202,7 @@ class _Writer:
     def _constrained(self, x: Value, form: Form, spec: P) -> Value:
         """Splits `x` as `spec`. A dimension that neither it nor `form` splits is left to XLA."""
         known = {split.dim for split in form.splits}
-        entries = enumerate([*spec, *[None] * len(form)][: len(form)])
-        spec = P(*(entry or (None if dim in known else P.UNCONSTRAINED) for dim, entry in entries))
-        sharding = NamedSharding(self._group.mesh_in_program, spec)
-        return self._emit(lambda x: lax.with_sharding_constraint(x, sharding), x)
+        return self._emit(lambda x: constrain_dims(self._group, x, known, tuple(spec)), x)
 
     def _emit(self, fn: Callable[[jax.Array], jax.Array], x: Value) -> Value:
         with self._origin.restored():

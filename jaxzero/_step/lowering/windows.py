@@ -8,26 +8,27 @@ To XLA, `x[::2]` is a window too, and so is its gradient, which pads between ele
 need no gather, as a reshape can stand for the stride.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax import lax
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
-from jaxzero._ir.analysis import meshes_of
+from jaxzero._ir import factors
+from jaxzero._ir.analysis import has_explicit_axes
+from jaxzero._ir.cuts import site_of
 from jaxzero._ir.graph import Op
 from jaxzero._ir.primitives import WINDOWS
 from jaxzero._sharding.group import Group
-
-_SIZES = {"window_dimensions", "window_strides", "base_dilation", "window_dilation"}
+from jaxzero._sharding.mapping import constrain_dims
+from jaxzero._sharding.shard import pad_to_multiple
 
 
 def is_doubtful(group: Group, op: Op) -> bool:
     if op.name not in WINDOWS or group.mapped or group.mesh.size == 1:
         return False
-    if any(mesh.explicit_axes for mesh in (group.mesh.abstract_mesh, *meshes_of(op.outputs))):
+    if has_explicit_axes(group.mesh, op.outputs):
         return False  # Its types say how it is split.
     if op.name == "pad":
         return op.inputs[0].size > 0 and any(x for _, _, x in op.params["padding_config"])
@@ -50,8 +51,7 @@ def run(group: Group, op: Op, operands: Sequence[Any]) -> list[jax.Array]:
 def _strided(x: jax.Array, strides: Sequence[int]) -> jax.Array:
     for dim, stride in enumerate(strides):
         if stride > 1:
-            ends = [(0, -n % stride * (at == dim), 0) for at, n in enumerate(x.shape)]
-            x = lax.pad(x, lax.full((), 0, x.dtype), ends)
+            x = pad_to_multiple(x, dim, stride)
             x = x.reshape(*x.shape[:dim], -1, stride, *x.shape[dim + 1 :])
             x = lax.index_in_dim(x, 0, dim + 1, keepdims=False)
     return x
@@ -69,11 +69,7 @@ def _padded(x: Any, fill: Any, config: Sequence[tuple[int, int, int]]) -> jax.Ar
 
 def _with_whole_windows(group: Group, op: Op, operands: Sequence[Any]) -> list[jax.Array]:
     """Runs `op` with no window split. XLA may still split the other dimensions."""
-
-    def whole(x: Any, dims: set[int]) -> jax.Array:
-        spec = P(*(None if dim in dims else P.UNCONSTRAINED for dim in range(len(x.shape))))
-        return lax.with_sharding_constraint(x, NamedSharding(group.mesh_in_program, spec))
-
+    whole = functools.partial(constrain_dims, group)
     *of_operands, of_results = _window_dims(op)
     given = zip(operands, op.inputs, of_operands, strict=True)
     results = op.bind(*(whole(x, dims) if value.shape else x for x, value, dims in given))
@@ -82,10 +78,8 @@ def _with_whole_windows(group: Group, op: Op, operands: Sequence[Any]) -> list[j
 
 def _window_dims(op: Op) -> list[set[int]]:
     """For each operand and then the results, the dimensions along which the window moves."""
-    params = op.params
     if op.name == "conv_general_dilated":
-        return [set(spec[2:]) for spec in params["dimension_numbers"]]
-    sizes = (params[name] for name in _SIZES & params.keys())
-    each = enumerate(zip(params["padding"], *filter(None, sizes), strict=True))
-    dims = {dim for dim, (padding, *steps) in each if any(padding) or max(steps) > 1}
+        return [set(spec[2:]) for spec in op.params["dimension_numbers"]]
+    site = site_of(op)
+    dims = set(range(len(site.out))) - {x.out_dim for x in factors.windows(site)}
     return [dims] * (len(op.inputs) + 1)

@@ -70,8 +70,7 @@ def tile_rest(program: Program) -> Program:
 
 
 def _finder(program: Program, costs: Costs, block: Block, joins_passes: bool) -> ChainFinder:
-    limit, mesh = program.choice.tile or 0, program.group.mesh_in_program
-    return ChainFinder(block, costs, limit, mesh, joins_passes)
+    return ChainFinder(block, costs, program.choice.tile or 0, joins_passes)
 
 
 def _replace(program: Program, finder: ChainFinder, chain: Chain) -> None:
@@ -96,8 +95,8 @@ def _replace(program: Program, finder: ChainFinder, chain: Chain) -> None:
                 ending = (x for x, _ in last[op].inputs if in_place and last_use[x] is op)
                 spent = [x for x in ending if finder.is_free_after(x, span)]
                 latest = finder.latest_input(last[op])
-                whole = finder.uncut_activations(last[op]) if chain.sequence else {}
-                yield from loop_ops(last[op], chain, forward, spent, latest, whole)
+                whole = finder.uncut_activations(last[op]) if chain.cuts_tokens else {}
+                yield from loop_ops(program.group, last[op], chain, forward, spent, latest, whole)
             elif op not in chain.ways:
                 yield op
 

@@ -19,10 +19,7 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
-
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
+from typing import NamedTuple
 
 from jaxzero._ir.analysis import is_pure, meshes_of
 from jaxzero._ir.cuts import even_factors, ways_to_tile
@@ -33,8 +30,7 @@ from jaxzero._ir.primitives import ELEMENTWISE, IDENTITIES, REDUCTIONS, RESHAPES
 from jaxzero._ir.rewrite import makers
 from jaxzero._passes.costs import Costs, is_expensive
 from jaxzero._passes.program import BACKWARD
-from jaxzero._sharding.sharding import axes_of, names_in
-from jaxzero._sharding.types import Axes
+from jaxzero._sharding.sharding import names_in
 
 ArrayCut = tuple[Value, Dim]  # An array and the dimension along which it is tiled, or None.
 _CHEAP = ELEMENTWISE | RESHAPES | {"iota"}
@@ -68,7 +64,7 @@ class Chain(NamedTuple):
         groups: If the dimension holds the batch's rows, the number of devices, each of which tiles
             its own rows. Otherwise it is 1.
         size: The length of a tile, in each group.
-        sequence: If the dimension holds a split sequence, the axes that split it.
+        cuts_tokens: Whether the dimension holds the tokens of a split sequence.
         rank: The sort key for chains, where lower is better: the bytes of the largest array that
             remains, then whether every iteration communicates, then whether a tile is very thin,
             then the bytes that the loops read and write repeatedly.
@@ -80,7 +76,7 @@ class Chain(NamedTuple):
     length: int
     groups: int
     size: int
-    sequence: Axes
+    cuts_tokens: bool
     rank: tuple[float, ...]
 
 
@@ -92,11 +88,9 @@ class ChainFinder:
     it spans.
     """
 
-    def __init__(
-        self, block: Block, costs: Costs, limit: int, mesh: Any, joins_passes: bool
-    ) -> None:
+    def __init__(self, block: Block, costs: Costs, limit: int, joins_passes: bool) -> None:
         self.ops, self.makers = list[Op](), dict[Value, Op]()
-        self._costs, self._limit, self._mesh = costs, limit, mesh
+        self._costs, self._limit = costs, limit
         self._arguments, self._results = set(block.arguments), set(block.results)
         self._joins_passes, self._tried = joins_passes, set[Value]()
         self._backward = next((op for op in block.ops if op.primitive is BACKWARD), None)
@@ -136,15 +130,10 @@ class ChainFinder:
         activations = (x for x in sliced if not self._costs.is_like_a_weight(x))
         return max(activations, key=lambda x: self._positions[self.makers[x]], default=None)
 
-    def uncut_activations(self, loop: Loop) -> dict[Value, NamedSharding]:
-        """The activations that every tile reads or adds to, each sharded with its tokens whole."""
-        costs, found = self._costs, {}
-        for x in (x for x, dim in loop.inputs + loop.outputs if dim is None):
-            gathered = {split.dim for split in costs.tokens(x)}
-            spec = P(*(None if dim in gathered else P.UNCONSTRAINED for dim in range(len(x.shape))))
-            if not costs.is_like_a_weight(x):
-                found[x] = NamedSharding(self._mesh, spec)
-        return found
+    def uncut_activations(self, loop: Loop) -> dict[Value, set[int]]:
+        """The activations that every tile reads or adds to, with the dimensions of their tokens."""
+        costs, uncut = self._costs, (x for x, dim in loop.inputs + loop.outputs if dim is None)
+        return {x: {s.dim for s in costs.tokens(x)} for x in uncut if not costs.is_like_a_weight(x)}
 
     def is_large(self, x: Value) -> bool:
         return self._costs.nbytes(x) > self._limit and not self._costs.is_like_a_weight(x)
@@ -181,7 +170,7 @@ class ChainFinder:
     def chain(self, seed: Value, dim: int) -> Chain | None:
         """Returns the chain that tiles `seed` along `dim`, or None if it cannot be tiled there."""
         costs, length = self._costs, seed.shape[dim]
-        ways = self._trimmed(self._grown(seed, dim)) if length > 1 else {}
+        ways = self._trimmed(self._grown(seed, dim)) if length > costs.rows.parts(seed, dim) else {}
         splits = {split.at(0) for split in costs.rows.get(seed, ()) if split.dim == dim}
         # Attention's scores have the tokens twice, and are split along whichever is being tiled.
         operands = (
@@ -208,7 +197,7 @@ class ChainFinder:
         sends |= bool(costs.tokens(seed)) and not tokens
         traffic = count * sum(costs.nbytes(x) for x, at in inputs + 4 * outputs if at is None)
         rank = largest, sends, size < _THINNEST, traffic
-        return Chain(ways, dims, loops, length, groups, size, axes_of(sorted(tokens)), rank)
+        return Chain(ways, dims, loops, length, groups, size, bool(tokens), rank)
 
     def _grown(self, seed: Value, dim: int) -> dict[Op, Factor]:
         """Returns the operations that the cut of `seed` along `dim` reaches, with their factors.

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.sharding import NamedSharding
 
 from jaxzero._ir import draws
 from jaxzero._ir.evaluate import evaluate
@@ -26,6 +25,8 @@ from jaxzero._passes.memory.tile.chains import ArrayCut, Chain, Loop
 from jaxzero._passes.program import FORWARD, REPEATED, in_scope
 from jaxzero._sharding.compat import barrier
 from jaxzero._sharding.dtypes import at_least_float32, is_narrow
+from jaxzero._sharding.group import Group
+from jaxzero._sharding.mapping import constrain_dims
 
 # These make a tile of an array whose elements depend on where they lie along the cut dimension.
 _POSITIONS = Primitive("positions")  # For an `iota`.
@@ -43,12 +44,13 @@ class Tiling(NamedTuple):
 
 
 def loop_ops(
+    group: Group,
     loop: Loop,
     chain: Chain,
     forward: Collection[Op],
     spent: Collection[Value],
     latest: Value | None,
-    whole: Mapping[Value, NamedSharding],
+    whole: Mapping[Value, Collection[int]],
 ) -> list[Op]:
     """Returns the operations that replace those of `loop`: a scan, and one tile for any remainder.
 
@@ -77,17 +79,14 @@ def loop_ops(
     def run(*arrays: Any) -> list[jax.Array]:
         given = dict(zip(sources, arrays, strict=True))
         gathered: dict[ArrayCut, Any] = {
-            (x, dim): lax.with_sharding_constraint(given[x], whole[x])
+            (x, dim): constrain_dims(group, given[x], whole[x])
             for x, dim in loop.inputs
-            if dim is None and x in whole and None in whole[x].spec
+            if dim is None and whole.get(x)
         }
 
         def advance(totals: list[jax.Array], start: Any, size: int) -> list[jax.Array]:
-            tile, totals, tiles = (
-                _Tile(chain, start, size, by_device),
-                list(totals),
-                gathered.copy(),
-            )
+            tile = _Tile(chain, start, size, by_device)
+            totals, tiles = list(totals), gathered.copy()
             for i, cut in overwritten.items():
                 # Unless an array is written only after it has been read, XLA copies all of it.
                 tiles[cut], totals[i] = barrier([tile.of(totals[i], cut[1]), totals[i]])
